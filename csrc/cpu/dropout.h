@@ -19,8 +19,8 @@ class DropoutFactors {
 
  private:
   const Dropout& dropout_;
-  std::unique_ptr<uint8_t[]> flags_;
-  std::unique_ptr<W[]> factors_;
+  Buffer<uint8_t> flags_;
+  Buffer<W> factors_;
 };
 
 }  // namespace torch_ext::cpu

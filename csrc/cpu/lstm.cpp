@@ -3,9 +3,9 @@
 // on the CPU a ragged batch is packed first.
 #include "kernels/lstm.h"
 
+#include "cpu/functions.h"
 #include "cpu/launch.h"
 #include "cpu/rows.h"
-#include "cpu/vector.h"
 
 namespace torch_ext::cpu {
 namespace {
@@ -29,7 +29,7 @@ void forward(const LstmCellForward& params, int64_t first_row, int64_t end_row) 
       for_each_vector<W>(cols, [=](auto at) {
         const Vec<W> z =
             bias != nullptr ? at.load(sums) + at.load(bias + gate * cols) : at.load(sums);
-        at.store(sums, gate == kCandidate ? tanh(z) : Sigmoid<W>(z).value);
+        at.store(sums, gate == kCandidate ? tanh(z) : Sigmoid<W>(z).value());
       });
     }
     write_output(segment, [&](W* output) {

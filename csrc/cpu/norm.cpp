@@ -13,7 +13,7 @@ namespace torch_ext::cpu {
 namespace {
 
 template <class W>
-std::unique_ptr<W[]> read_weights(const ConstRows& weights, int64_t cols, W if_absent) {
+Buffer<W> read_weights(const ConstRows& weights, int64_t cols, W if_absent) {
   auto values = buffer<W>(cols);
   if (weights) {
     widen(weights, {0, 0, cols}, values.get());
@@ -23,19 +23,20 @@ std::unique_ptr<W[]> read_weights(const ConstRows& weights, int64_t cols, W if_a
   return values;
 }
 
-template <class W, bool kLayerNorm>
+template <class T, bool kLayerNorm, class W = Wide<T>>
 [[gnu::flatten]] void forward(const NormForward& params, int64_t first_row, int64_t end_row) {
   const int64_t cols = params.cols;
   const auto gammas = read_weights<W>(params.gamma, cols, 1);
   const auto betas = read_weights<W>(params.beta, kLayerNorm ? cols : 0, 0);
   const W *gamma = gammas.get(), *beta = betas.get();
-  Reader<W> read(params.x, cols);
-  Writer<W> write(params.y, cols);
+  Reader<T> read(params.x, cols);
+  Writer<T> write(params.y, cols);
+  const Prefetcher x_ahead(cols, params.x), y_ahead(cols, params.y);
 
   for (int64_t row = first_row; row < end_row; ++row) {
-    const W* x = read({row, 0, cols});
-    const auto prefetch_x = prefetch_after({row, 0, cols}, cols, params.x);
-    const auto prefetch_y = prefetch_after({row, 0, cols}, cols, params.y);
+    const T* x = read({row, 0, cols});
+    const auto prefetch_x = x_ahead.after({row, 0, cols});
+    const auto prefetch_y = y_ahead.after({row, 0, cols});
     W mean = 0;
     if constexpr (kLayerNorm) {
       mean = sum_of<W>(cols, [=](auto at) { return at.load(x); }) / cols;
@@ -52,7 +53,7 @@ template <class W, bool kLayerNorm>
     const W rstd = 1 / std::sqrt(variance + static_cast<W>(params.eps));
     static_cast<W*>(params.rstd)[row] = rstd;
 
-    write({row, 0, cols}, [&](W* y) {
+    write({row, 0, cols}, [&](T* y) {
       for_each_vector<W>(cols, [=](auto at) {
         prefetch_y(at);
         const Vec<W> scaled = centred(at) * Vec<W>(rstd) * at.load(gamma);
@@ -62,8 +63,10 @@ template <class W, bool kLayerNorm>
   }
 }
 
-template <class W, bool kLayerNorm>
+template <class T, bool kLayerNorm>
 class Backward {
+  using W = Wide<T>;
+
  public:
   explicit Backward(const NormBackward& params)
       : params_(params),
@@ -73,7 +76,9 @@ class Backward {
         read_x_(params.x, cols_),
         read_dy_(params.dy, cols_),
         read_residual_(params.residual_grad, cols_),
-        write_(params.dx, cols_) {}
+        write_(params.dx, cols_),
+        first_pass_(cols_, params.x),
+        second_pass_(cols_, params.dy, params.dx) {}
 
   [[gnu::flatten]] void run_share(int64_t share) {
     W* dgamma = params_.dgamma_shares.row<W>(share);
@@ -81,20 +86,21 @@ class Backward {
     std::fill_n(dgamma, cols_, 0);
     if constexpr (kLayerNorm) std::fill_n(dbeta, cols_, 0);
     const auto first_row = [&](int64_t index) { return params_.rows * index / params_.shares; };
-    for (int64_t row = first_row(share); row < first_row(share + 1); ++row) {
+    for (int64_t row = first_row(share), end = first_row(share + 1); row < end; ++row) {
       run_row({row, 0, cols_}, dgamma, dbeta);
     }
   }
 
  private:
   void run_row(Segment segment, W* dgamma, W* dbeta) {
-    const W *x = read_x_(segment), *dy = read_dy_(segment), *gamma = gamma_.get();
+    const T *x = read_x_(segment), *dy = read_dy_(segment);
+    const W* gamma = gamma_.get();
     const Vec<W> mean(kLayerNorm ? static_cast<const W*>(params_.mean)[segment.row] : 0);
     const Vec<W> rstd(static_cast<const W*>(params_.rstd)[segment.row]);
     const auto u = [=](auto at) { return (kLayerNorm ? at.load(x) - mean : at.load(x)) * rstd; };
     const auto v = [=](auto at) { return at.load(dy) * at.load(gamma); };
-    const auto prefetch_first = prefetch_after(segment, cols_, params_.x);
-    const auto prefetch_second = prefetch_after(segment, cols_, params_.dy, params_.dx);
+    const auto prefetch_first = first_pass_.after(segment);
+    const auto prefetch_second = second_pass_.after(segment);
 
     const auto add_to_column_sums = [&](auto at) {
       prefetch_first(at);
@@ -113,7 +119,7 @@ class Backward {
     };
     const Vec<W> mean_v(kLayerNorm ? sum_of<W>(cols_, keep_v) / cols_ : 0);
 
-    const W* residual = read_residual_(segment);
+    const T* residual = read_residual_(segment);
     const auto dx = [&](auto at) {
       prefetch_second(at);
       const Vec<W> centred_v = kLayerNorm ? at.load(rounded_v) - mean_v : v(at);
@@ -124,7 +130,7 @@ class Backward {
       if (params_.dx.dtype == Dtype::Byte) return write_codes(segment.row, dx, mean_uv);
     }
     write_(segment,
-           [&](W* out) { for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at)); }); });
+           [&](T* out) { for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at)); }); });
   }
 
   template <class Dx>
@@ -148,34 +154,43 @@ class Backward {
 
   const NormBackward& params_;
   int64_t cols_;
-  std::unique_ptr<W[]> gamma_, scratch_;
-  Reader<W> read_x_, read_dy_, read_residual_;
-  Writer<W> write_;
+  Buffer<W> gamma_, scratch_;
+  Reader<T> read_x_, read_dy_, read_residual_;
+  Writer<T> write_;
+  Prefetcher<1> first_pass_;
+  Prefetcher<2> second_pass_;
 };
 
-template <class W, bool kLayerNorm>
-void backward(const NormBackward& params, int64_t first_share, int64_t end_share) {
-  Backward<W, kLayerNorm> worker(params);
-  for (int64_t share = first_share; share < end_share; ++share) worker.run_share(share);
+// Calls body.operator()<T, kLayerNorm>(). A layer norm's operands may differ in type.
+template <class Params, class Body>
+void dispatch_norm(const Params& params, Body body) {
+  if (params.mean != nullptr) {
+    dispatch(params.x.dtype, [&]<class W> { body.template operator()<W, true>(); });
+  } else {
+    dispatch_keeping_bfloat16(params.x.dtype,
+                              [&]<class T> { body.template operator()<T, false>(); });
+  }
 }
 
 }  // namespace
 
 template <>
 void launch(const NormForward& params) {
-  dispatch(params.x.dtype, [&]<class W> {
-    const auto run = params.mean != nullptr ? forward<W, true> : forward<W, false>;
-    parallel_rows(params.rows, params.cols,
-                  [&](int64_t first, int64_t end) { run(params, first, end); });
+  parallel_rows(params.rows, params.cols, [&](int64_t first_row, int64_t end_row) {
+    dispatch_norm(params, [&]<class T, bool kLayerNorm> {
+      forward<T, kLayerNorm>(params, first_row, end_row);
+    });
   });
 }
 
 template <>
 void launch(const NormBackward& params) {
-  dispatch(params.x.dtype, [&]<class W> {
-    const auto run = params.mean != nullptr ? backward<W, true> : backward<W, false>;
-    parallel_rows(params.shares, params.rows / params.shares * params.cols,
-                  [&](int64_t first, int64_t end) { run(params, first, end); });
+  const int64_t share_size = params.rows / params.shares * params.cols;
+  parallel_rows(params.shares, share_size, [&](int64_t first_share, int64_t end_share) {
+    dispatch_norm(params, [&]<class T, bool kLayerNorm> {
+      Backward<T, kLayerNorm> worker(params);
+      for (int64_t share = first_share; share < end_share; ++share) worker.run_share(share);
+    });
   });
 }
 

@@ -18,31 +18,6 @@ void encode_all(const W* __restrict values, int64_t count, uint8_t* __restrict c
   for (int64_t i = 0; i < count; ++i) codes[i] = encode(encodable(values[i]));
 }
 
-// The compiler does not find AVX2's saturating packs.
-template <class W>
-void encode_int8s(const W* values, int64_t count, uint8_t* codes) {
-  int64_t i = 0;
-#ifdef CPU_CAPABILITY_AVX2
-  if constexpr (std::is_same_v<W, float>) {
-    const auto integers = [&](int64_t first) {
-      // Too large a magnitude converts to the lowest integer, which is right only if it is
-      // negative.
-      const Vec<float> x = Vec<float>::loadu(values + first);
-      return _mm256_cvtps_epi32(_mm256_min_ps(x & (x == x), _mm256_set1_ps(127)));
-    };
-    const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
-    for (; i + 32 <= count; i += 32) {
-      const __m256i bytes =
-          _mm256_packs_epi16(_mm256_packs_epi32(integers(i), integers(i + 8)),
-                             _mm256_packs_epi32(integers(i + 16), integers(i + 24)));
-      _mm256_storeu_si256(reinterpret_cast<__m256i*>(codes + i),
-                          _mm256_permutevar8x32_epi32(bytes, in_order));
-    }
-  }
-#endif
-  encode_all(values + i, count - i, codes + i, [](float x) { return encode_int8(x); });
-}
-
 // Only the look-up itself is scalar, so it gets a loop of its own.
 template <class W>
 void encode_hifloat8(const W* __restrict values, int64_t count, uint8_t* __restrict codes) {
@@ -89,7 +64,8 @@ void dequantise(const Dequantise& params, const Segments& segments) {
 template <class W>
 void encode(CodeFormat format, const W* values, int64_t count, uint8_t* codes) {
   switch (format) {
-    case CodeFormat::Int8: return encode_int8s(values, count, codes);
+    case CodeFormat::Int8:
+      return encode_all(values, count, codes, [](float x) { return encode_int8(x); });
     case CodeFormat::HiFloat8: return encode_hifloat8(values, count, codes);
     case CodeFormat::E4M3:
       return encode_all(values, count, codes,

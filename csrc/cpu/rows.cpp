@@ -64,8 +64,10 @@ void narrow(const Rows& rows, Segment segment, const W* values) {
   });
 }
 
+template void widen(const ConstRows&, Segment, c10::BFloat16*);
 template void widen(const ConstRows&, Segment, float*);
 template void widen(const ConstRows&, Segment, double*);
+template void narrow(const Rows&, Segment, const c10::BFloat16*);
 template void narrow(const Rows&, Segment, const float*);
 template void narrow(const Rows&, Segment, const double*);
 

@@ -1,20 +1,25 @@
 // Rows as dense arrays of the arithmetic type W.
 //
 // A dense row of W is used where it lies. Any other passes through a buffer that stays in cache, so
-// the kernels are compiled for float and double only, and their operands may mix types and strides.
+// one loop serves operands that mix types and strides. Kernels that do little else than convert are
+// also compiled with bf16 in the place of W.
 #pragma once
 
-#include <ATen/Parallel.h>
+#include <c10/util/BFloat16.h>
 
 #include <algorithm>
 #include <memory>
+#include <new>
 
+#include "cpu/tasks.h"
 #include "kernels/rows.h"
 
 namespace torch_ext::cpu {
 
-template <class W>
-constexpr Dtype kDtypeOf = std::is_same_v<W, double> ? Dtype::Float64 : Dtype::Float32;
+template <class T>
+constexpr Dtype kDtypeOf = std::is_same_v<T, double>  ? Dtype::Float64
+                           : std::is_same_v<T, float> ? Dtype::Float32
+                                                      : Dtype::BFloat16;
 
 // Calls body.operator()<W>() with the arithmetic type of `dtype`.
 template <class Body>
@@ -23,6 +28,16 @@ void dispatch(Dtype dtype, Body body) {
     body.template operator()<double>();
   } else {
     body.template operator()<float>();
+  }
+}
+
+// Likewise, but bf16 stays as it is. For kernels whose rows all have `dtype`.
+template <class Body>
+void dispatch_keeping_bfloat16(Dtype dtype, Body body) {
+  if (dtype == Dtype::BFloat16) {
+    body.template operator()<c10::BFloat16>();
+  } else {
+    dispatch(dtype, body);
   }
 }
 
@@ -37,9 +52,19 @@ void widen(const ConstRows& rows, Segment segment, W* values);
 template <class W>
 void narrow(const Rows& rows, Segment segment, const W* values);
 
+// Aligned, so that no vector straddles two cache lines.
+constexpr std::align_val_t kCacheLine{64};
+
+struct FreeBuffer {
+  void operator()(void* data) const { operator delete(data, kCacheLine); }
+};
+
 template <class W>
-std::unique_ptr<W[]> buffer(int64_t count) {
-  return std::make_unique_for_overwrite<W[]>(count);
+using Buffer = std::unique_ptr<W[], FreeBuffer>;
+
+template <class W>
+Buffer<W> buffer(int64_t count) {
+  return Buffer<W>(static_cast<W*>(operator new(count * sizeof(W), kCacheLine)));
 }
 
 template <class W, class Void>
@@ -68,7 +93,7 @@ class Reader {
 
  private:
   ConstRows rows_;
-  std::unique_ptr<W[]> buffer_;
+  Buffer<W> buffer_;
   Segment held_{-1, 0, 0};
 };
 
@@ -88,16 +113,22 @@ class Writer {
 
  private:
   Rows rows_;
-  std::unique_ptr<W[]> buffer_;
+  Buffer<W> buffer_;
 };
 
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerTask = 16384;
 
-// Calls body(first_row, end_row) on several threads.
+// Calls body(first_row, end_row) on several threads. A large problem is dealt out in up to 16
+// pieces for each, so that a core that is slower, or shared, does not keep the others waiting.
 template <class Body>
 void parallel_rows(int64_t rows, int64_t cols, Body body) {
-  at::parallel_for(0, rows, ceil_div(kElementsPerTask, cols), body);
+  const int64_t threads = count_threads();
+  if (threads == 1) return body(0, rows);
+  const int64_t rounds = std::clamp<int64_t>(rows * cols / (threads * 8 * kElementsPerTask), 1, 16);
+  const int64_t step = std::max(ceil_div(kElementsPerTask, cols), ceil_div(rows, threads * rounds));
+  run_tasks(ceil_div(rows, step),
+            [&](int64_t task) { body(task * step, std::min(rows, (task + 1) * step)); });
 }
 
 // Elementwise kernels cut long rows, so that one row can use every thread and buffers stay small.

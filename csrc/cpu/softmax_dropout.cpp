@@ -3,9 +3,9 @@
 #include "kernels/softmax_dropout.h"
 
 #include "cpu/dropout.h"
+#include "cpu/functions.h"
 #include "cpu/launch.h"
 #include "cpu/prefetch.h"
-#include "cpu/vector.h"
 
 namespace torch_ext::cpu {
 namespace {
@@ -72,16 +72,17 @@ template <class W>
   Writer<W> write_out(params.out, cols), write_probabilities(params.probabilities, cols);
   const auto storage = buffer<W>(cols);
   W* weights = storage.get();
+  const Prefetcher prefetcher(cols, params.logits.scores, params.out);
 
   for (int64_t row = first_row; row < end_row; ++row) {
     const Segment visible{row, 0, params.logits.visible_cols(row, cols)};
     read_logits(visible, weights);
     const W largest = max_of<W>(visible.count, [=](auto at) { return at.load(weights); });
     const W shift = largest == -kInfinity<W> ? 0 : largest;
-    const auto prefetch = prefetch_after({row, 0, cols}, cols, params.logits.scores, params.out);
+    const auto prefetch = prefetcher.after({row, 0, cols});
     const W sum = sum_of<W>(visible.count, [=](auto at) {
       prefetch(at);
-      const Vec<W> weight = exp_nonpositive(at.load(weights) - Vec<W>(shift));
+      const Vec<W> weight = exp_bounded(at.load(weights) - Vec<W>(shift));
       at.store(weights, weight);
       return weight;
     });
@@ -111,6 +112,7 @@ template <class W>
   const auto storage = buffer<W>(2 * cols);
   W *recomputed = storage.get(), *weighted = recomputed + cols;
   const Vec<W> scale(static_cast<W>(params.logits.scale));
+  const Prefetcher prefetcher(cols, params.logits.scores, params.grad_out, params.grad_scores);
 
   for (int64_t row = first_row; row < end_row; ++row) {
     const Segment visible{row, 0, params.logits.visible_cols(row, cols)};
@@ -118,11 +120,10 @@ template <class W>
     if (p == nullptr) {
       const auto stats = static_cast<const SoftmaxStats<W>*>(params.stats)[row];
       read_logits(visible, recomputed);
-      const auto prefetch = prefetch_after({row, 0, cols}, cols, params.logits.scores,
-                                           params.grad_out, params.grad_scores);
+      const auto prefetch = prefetcher.after({row, 0, cols});
       for_each_vector<W>(visible.count, [=](auto at) {
         prefetch(at);
-        const Vec<W> weight = exp_nonpositive(at.load(recomputed) - Vec<W>(stats.shift));
+        const Vec<W> weight = exp_bounded(at.load(recomputed) - Vec<W>(stats.shift));
         at.store(recomputed, weight * Vec<W>(stats.inverse_sum));
       });
       p = recomputed;

@@ -1,4 +1,4 @@
-// Vector loops over dense arrays, and the elementary functions that they use.
+// Vector loops over dense arrays.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
@@ -15,13 +15,48 @@ using Vec = at::vec::Vectorized<W>;
 template <class W>
 constexpr W kInfinity = std::numeric_limits<W>::infinity();
 
+// One vector's worth of bf16. ATen's conversions work on two, in twice the instructions.
+#ifdef CPU_CAPABILITY_AVX2
+inline Vec<float> load_bfloat16(const c10::BFloat16* source) {
+  constexpr int kZeros = 0x8080;
+  const __m256i spread =
+      _mm256_setr_epi16(kZeros, 0x0100, kZeros, 0x0302, kZeros, 0x0504, kZeros, 0x0706, kZeros,
+                        0x0908, kZeros, 0x0B0A, kZeros, 0x0D0C, kZeros, 0x0F0E);
+  const __m128i halves = _mm_loadu_si128(reinterpret_cast<const __m128i*>(source));
+  return _mm256_castsi256_ps(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(halves), spread));
+}
+
+inline void store_bfloat16(c10::BFloat16* target, Vec<float> value) {
+  using Words = Vec<int32_t>;
+  const Words bits = at::vec::cast<int32_t>(value);
+  const Words half_to_even = Words(0x7FFF) + (Words(_mm256_srli_epi32(bits, 16)) & Words(1));
+  const Words rounded = (bits + half_to_even) | at::vec::cast<int32_t>(value.isnan());
+  const __m256i high_halves = _mm256_shuffle_epi8(rounded, _mm256_set1_epi64x(0x0F0E0B0A07060302));
+  _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                   _mm256_castsi256_si128(_mm256_permute4x64_epi64(high_halves, 0b1000)));
+}
+#else
+inline Vec<float> load_bfloat16(const c10::BFloat16* source) {
+  Vec<float> value;
+  at::vec::load_to_float(source, value);
+  return value;
+}
+
+inline void store_bfloat16(c10::BFloat16* target, Vec<float> value) {
+  at::vec::convert_from_float<c10::BFloat16>(value, value).store(target, Vec<float>::size());
+}
+#endif
+
 // A loop body is compiled twice: for whole vectors, and for the tail.
 template <class W>
 struct WholeVector {
   int64_t index;
+  bool leads;  // true for every other vector, which with AVX2 is once in a cache line
 
   Vec<W> load(const W* array) const { return Vec<W>::loadu(array + index); }
+  Vec<W> load(const c10::BFloat16* array) const { return load_bfloat16(array + index); }
   void store(W* array, Vec<W> value) const { value.store(array + index); }
+  void store(c10::BFloat16* array, Vec<W> value) const { store_bfloat16(array + index, value); }
   Vec<W> padded(Vec<W> value, W /*filler*/) const { return value; }
 
   // A store that passes the cache by. The array must be aligned.
@@ -38,6 +73,18 @@ template <class W>
 struct PartialVector {
   int64_t index;
   int count;
+  static constexpr bool leads = true;
+
+  Vec<W> load(const c10::BFloat16* array) const {
+    c10::BFloat16 whole[Vec<W>::size()] = {};
+    std::copy_n(array + index, count, whole);
+    return load_bfloat16(whole);
+  }
+  void store(c10::BFloat16* array, Vec<W> value) const {
+    c10::BFloat16 whole[Vec<W>::size()];
+    store_bfloat16(whole, value);
+    std::copy_n(whole, count, array + index);
+  }
 
 #ifdef CPU_CAPABILITY_AVX2  // ATen's partial accesses call memcpy
   Vec<W> load(const W* array) const {
@@ -81,9 +128,15 @@ inline void finish_streaming() {
 // unless the function that it stands in is flattened.
 template <class W, class Body>
 [[gnu::flatten]] void for_each_vector(int64_t count, Body body) {
+  constexpr int64_t kWidth = Vec<W>::size();
   int64_t i = 0;
-  for (; i + Vec<W>::size() <= count; i += Vec<W>::size()) body(WholeVector<W>{i});
-  if (i < count) body(PartialVector<W>{i, static_cast<int>(count - i)});
+  for (; i + 2 * kWidth <= count; i += 2 * kWidth) {
+    body(WholeVector<W>{i, true});
+    body(WholeVector<W>{i + kWidth, false});
+  }
+  for (; i < count; i += kWidth) {
+    body(PartialVector<W>{i, static_cast<int>(std::min(kWidth, count - i))});
+  }
 }
 
 // Combines term(at) over [begin, end) in four chains, which hides the latency of `combine`.
@@ -93,12 +146,12 @@ template <class W, class Term, class Combine>
   Vec<W> a(identity), b(identity), c(identity), d(identity);
   int64_t i = begin;
   for (; i + 4 * kWidth <= end; i += 4 * kWidth) {
-    a = combine(a, term(WholeVector<W>{i}));
-    b = combine(b, term(WholeVector<W>{i + kWidth}));
-    c = combine(c, term(WholeVector<W>{i + 2 * kWidth}));
-    d = combine(d, term(WholeVector<W>{i + 3 * kWidth}));
+    a = combine(a, term(WholeVector<W>{i, true}));
+    b = combine(b, term(WholeVector<W>{i + kWidth, false}));
+    c = combine(c, term(WholeVector<W>{i + 2 * kWidth, true}));
+    d = combine(d, term(WholeVector<W>{i + 3 * kWidth, false}));
   }
-  for (; i + kWidth <= end; i += kWidth) a = combine(a, term(WholeVector<W>{i}));
+  for (; i + kWidth <= end; i += kWidth) a = combine(a, term(WholeVector<W>{i, true}));
   if (i < end) {
     const PartialVector<W> tail{i, static_cast<int>(end - i)};
     b = combine(b, tail.padded(term(tail), identity));
@@ -123,66 +176,6 @@ template <class W, class Term>
 W max_of(int64_t count, Term term) {
   return reduce<W>(0, count, -kInfinity<W>, term,
                    [](Vec<W> a, Vec<W> b) { return at::vec::clamp_min(a, b); });
-}
-
-// exp(x) for x <= 0. That range needs none of Sleef's overflow handling; and unlike exp_u20 this
-// keeps NaN.
-inline Vec<float> exp_nonpositive(Vec<float> x) {
-  using at::vec::fmadd;
-  using Floats = Vec<float>;
-  // x = n ln 2 + r. Adding the rounder leaves n, biased, in the low bits: 0 for x = -88.
-  const Floats rounder(0x1.8p23F + 127);
-  x = at::vec::clamp_min(x, Floats(-88.0F));
-  const Floats biased = fmadd(x, Floats(1.44269504F), rounder);
-  const Floats n = biased - rounder;
-  const Floats r = fmadd(n, Floats(-1.42860677e-6F), fmadd(n, Floats(-0.693145752F), x));
-
-  Floats series(1.0F / 720);
-  for (const float coefficient : {1.0F / 120, 1.0F / 24, 1.0F / 6, 0.5F, 1.0F, 1.0F}) {
-    series = fmadd(series, r, Floats(coefficient));
-  }
-  const auto power = at::vec::cast<int32_t>(biased) << Vec<int32_t>(23);
-  return series * at::vec::cast<float>(power);
-}
-
-inline Vec<double> exp_nonpositive(Vec<double> x) {
-  return x.exp();
-}
-
-// sigmoid(x) and 1 - sigmoid(x), with no overflow and no cancellation in either tail.
-template <class W>
-struct Sigmoid {
-  Vec<W> value, complement;
-
-  explicit Sigmoid(Vec<W> x) {
-    const Vec<W> decay = exp_nonpositive(x | Vec<W>(-0.0));
-    const Vec<W> larger = Vec<W>(1) / (Vec<W>(1) + decay);
-    const Vec<W> smaller = decay * larger;
-    const Vec<W> is_negative = x < Vec<W>(0);
-    value = Vec<W>::blendv(larger, smaller, is_negative);
-    complement = Vec<W>::blendv(smaller, larger, is_negative);
-  }
-};
-
-// Sleef's tanh works in double-float arithmetic, for a last bit that the LSTM has no use for.
-inline Vec<float> tanh(Vec<float> x) {
-  using at::vec::fmadd;
-  using Floats = Vec<float>;
-  const Floats magnitude = x.abs(), one(1);
-  const Floats decay = exp_nonpositive(magnitude * Floats(-2));
-  const Floats far = ((one - decay) / (one + decay)) | (x & Floats(-0.0F));
-
-  // Near zero 1 - decay cancels, and the Taylor series takes over.
-  const Floats square = x * x;
-  Floats series(62.0F / 2835);
-  for (const float coefficient : {-17.0F / 315, 2.0F / 15, -1.0F / 3}) {
-    series = fmadd(series, square, Floats(coefficient));
-  }
-  return Floats::blendv(far, fmadd(x * square, series, x), magnitude < Floats(0.3F));
-}
-
-inline Vec<double> tanh(Vec<double> x) {
-  return x.tanh();
 }
 
 }  // namespace torch_ext::cpu
