@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from tests.cases.attention import sdpa
-from tests.support.case import DROPOUT_SEED, Case
+from tests.support.case import Case
 from tests.support.data import (
     additive_mask,
     each_float_type,
@@ -166,24 +166,3 @@ def test_key_heads_must_divide_query_heads(device):
 def test_bad_operands(device, name, tensor, mention):
     with refused(name, mention):
         sdpa(torch.float32).with_inputs(**{name: tensor}).call(device)
-
-
-@pytest.mark.parametrize("threads", [1, 3])
-@pytest.mark.parametrize("mask_type", [torch.bool, torch.uint8, torch.float32])
-@pytest.mark.parametrize("is_causal", [False, True])
-def test_cpu_blocks_of_padded_items(threads, mask_type, is_causal):
-    """Several blocks to a head, on several threads, each cut short at its item's last key."""
-    sizes = {"heads": 4, "kv_heads": 2, "queries": 300, "keys": 400}
-    padding = torch.arange(400) >= torch.tensor([[400], [0], [257]])
-    if mask_type == torch.float32:
-        padding = normal(3, 400).masked_fill(padding, -torch.inf)
-    case = sdpa(torch.float32, **sizes, p=0.25, is_causal=is_causal)
-    torch.set_num_threads(threads)
-    try:
-        case = case.with_inputs(key_padding_mask=padding.to(mask_type))
-        expected = case.check("cpu")["output0"]
-        with torch.inference_mode():
-            torch.manual_seed(DROPOUT_SEED)
-            assert torch.equal(case.call("cpu"), expected)
-    finally:
-        torch.set_num_threads(1)

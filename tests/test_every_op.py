@@ -178,23 +178,3 @@ def beyond_the_grid(request, device):
 )
 def test_no_dimension_is_limited_by_the_grid(device, beyond_the_grid, op):
     op(beyond_the_grid).check(device)
-
-
-@each(
-    {
-        "swiglu": lambda: swiglu.packed(torch.float32, 13, width=1025),
-        "rms_norm": lambda: rms_norm.functional_call(torch.float32, 53, width=1025),
-        "quant": lambda: rms_norm.backward_quant_rowwise(torch.float16, 53, width=1025),
-        "dequantize": lambda: rms_norm.dequantize(torch.float32, 53, width=1025),
-        "softmax": lambda: softmax_dropout.functional_call(torch.float32, 13, width=1025, p=0.5),
-        "block": lambda: attention.module(torch.float32, 211, head_size=43, norm_add=True, p=0.5),
-        "lstm": lambda: lstm.functional_call(torch.float32, 1501, steps=2, width=43, ragged=True),
-    }
-)
-def test_several_cpu_threads(op):
-    case = op()
-    torch.set_num_threads(3)
-    try:
-        assert_identical(case.check("cpu"), case.run(case.place("cpu")))
-    finally:
-        torch.set_num_threads(1)

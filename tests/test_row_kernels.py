@@ -8,7 +8,6 @@ from tests.support import layouts
 from tests.support.data import additive_mask, each_half_type, hiding_mask
 from tests.support.observe import recorded
 from tests.support.tolerance import assert_identical
-from torch_ext import functional
 
 CASES = {
     "rms_norm": rms_norm.functional_call,
@@ -87,11 +86,3 @@ def test_masks_of_aligned_rows(accelerator, kind, is_causal):
         torch.float16, shape=(2, *shape[1:]), scale=0.7, is_causal=is_causal, p=0.25
     )
     case.with_inputs(mask=mask).check(accelerator)
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-def test_a_swiglu_that_is_written_past_the_cache(dtype):
-    """Only some rows of the result are aligned, and each has a tail."""
-    x = torch.randn(2**24 // (1027 * dtype.itemsize) + 1, 2 * 1027, dtype=dtype)
-    in_small_parts = torch.cat([functional.swiglu_packed(part) for part in x.chunk(2)])
-    assert torch.equal(functional.swiglu_packed(x), in_small_parts)

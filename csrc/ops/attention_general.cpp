@@ -1,14 +1,12 @@
 // Attention's general path. Scores exist for one block of queries at a time, in fp32, and backward
 // computes them again, so memory is linear in the lengths.
 #include <ATen/ExpandUtils.h>
-#include <ATen/Parallel.h>
-#include <c10/core/InferenceMode.h>
 
 #include <algorithm>
-#include <atomic>
 
 #include "ops/attention_core.h"
 #include "ops/gemm.h"
+#include "ops/parallel.h"
 
 namespace torch_ext {
 namespace {
@@ -110,15 +108,22 @@ std::vector<int64_t> count_keys(const Call& call, const Attention& attention) {
   return counts;
 }
 
-// Calls body(call, state, block). Blocks that share keys come in order, and with one `State`. If
-// `may_split`, the CPU's threads each take such runs, and keep their scores in their own caches.
+// Along which dimensions blocks write to memory of their own.
+struct Independence {
+  bool of_items = true, of_heads = true;
+};
+
+// Calls body(call, state, block). Blocks that share keys come in order, and with one `State`. The
+// CPU's threads each take such runs if enough are independent, and keep their scores in cache.
 template <class State, class Body>
-void for_each_block(Call& call, const Attention& attention, bool may_split, Body body) {
+void for_each_block(Call& call, const Attention& attention, Independence independence, Body body) {
   const auto sizes = attention.query.sizes();
   const int64_t batch = sizes[0], heads = sizes[1], queries = sizes[2];
   if (batch * heads * queries == 0) return;
-  const int64_t group = heads / attention.key.size(1), threads = at::get_num_threads();
-  const bool splits = call.device.is_cpu() && may_split && batch * heads / group >= 2 * threads;
+  const int64_t group = heads / attention.key.size(1), threads = count_threads(call);
+  const bool splits =
+      (independence.of_items ? batch : 1) * (independence.of_heads ? heads / group : 1) >=
+      2 * threads;
   const int64_t cores = splits ? 1 : threads;
   const int64_t budget = call.device.is_cpu() ? kCoreBlockScores * cores : kDeviceBlockScores;
   const int64_t rows =
@@ -129,35 +134,37 @@ void for_each_block(Call& call, const Attention& attention, bool may_split, Body
   const int64_t items_that_fit = rows / (heads * queries);
   const int64_t batch_step = items_that_fit < (call.device.is_cpu() ? 8 : 1) ? 1 : items_that_fit;
   const int64_t head_step = std::max<int64_t>(1, rows / (group * queries) * group);
-  const int64_t run_heads = std::max(head_step, group), runs_across = ceil_div(heads, run_heads);
-  const int64_t runs = ceil_div(batch, batch_step) * runs_across;
+  const int64_t run_heads = std::max(head_step, group);
   const std::vector<int64_t> key_counts = count_keys(call, attention);
   const auto range = [](int64_t first, int64_t step, int64_t end) {
     return Range{first, std::min(step, end - first)};
   };
 
-  std::atomic<int64_t> next_run = 0;
-  const auto work = [&](Call& own_call) {
-    for (int64_t run = next_run++; run < runs; run = next_run++) {
-      const Range items = range(run / runs_across * batch_step, batch_step, batch);
-      const Range run_range = range(run % runs_across * run_heads, run_heads, heads);
-      const int64_t keys =
-          *std::max_element(key_counts.begin() + items.first, key_counts.begin() + items.end());
-      State state;
-      for (int64_t h = run_range.first; h < run_range.end(); h += head_step) {
-        for (int64_t q = 0; q < queries; q += rows) {
-          const Call::Scope copies(own_call);
-          body(own_call, state,
-               Block(attention, items, range(h, head_step, heads), range(q, rows, queries), keys));
-        }
+  const auto run = [&](Call& own_call, Range items, Range run_range) {
+    const int64_t keys =
+        *std::max_element(key_counts.begin() + items.first, key_counts.begin() + items.end());
+    State state;
+    for (int64_t h = run_range.first; h < run_range.end(); h += head_step) {
+      for (int64_t q = 0; q < queries; q += rows) {
+        const Call::Scope copies(own_call);
+        body(own_call, state,
+             Block(attention, items, range(h, head_step, heads), range(q, rows, queries), keys));
       }
     }
   };
-  if (!splits) return work(call);
-  at::parallel_for(0, std::min(threads, runs), 1, [&](int64_t, int64_t) {
-    const c10::InferenceMode as_the_caller_may_be;
-    Call own_call(call.op, "query", attention.query);
-    work(own_call);
+
+  // Runs that are not independent belong to one task, which keeps the order of their sums.
+  const int64_t task_items = splits && independence.of_items ? batch_step : batch;
+  const int64_t task_heads = splits && independence.of_heads ? run_heads : heads;
+  const int64_t across = ceil_div(heads, task_heads);
+  in_parallel(call, ceil_div(batch, task_items) * across, [&](Call& own_call, int64_t task) {
+    const Range items = range(task / across * task_items, task_items, batch);
+    const Range own_heads = range(task % across * task_heads, task_heads, heads);
+    for (int64_t b = items.first; b < items.end(); b += batch_step) {
+      for (int64_t h = own_heads.first; h < own_heads.end(); h += run_heads) {
+        run(own_call, range(b, batch_step, batch), range(h, run_heads, heads));
+      }
+    }
   });
 }
 
@@ -200,7 +207,7 @@ void attend_in_blocks(Call& call, const Attention& attention) {
         .copy_(
             block.as_queries(gemm(type, block.matrices(dropped), block.visible(operands.value))));
   };
-  for_each_block<KeysAndValues>(call, attention, /*may_split=*/true, run);
+  for_each_block<KeysAndValues>(call, attention, {}, run);
 }
 
 void attend_in_blocks_backward(Call& call, const Attention& attention, const Tensor& grad_out,
@@ -208,9 +215,14 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
   const Attention::Stored& stored = attention.stored;
   const ScalarType type = probability_type(call, attention);
   bool wants_mask_grads = false;
+  Independence independence;
   for (const Tensor& grad : gradients.masks) {
-    if (grad.defined()) grad.zero_();
-    wants_mask_grads |= grad.defined();
+    if (!grad.defined()) continue;
+    grad.zero_();
+    wants_mask_grads = true;
+    // Where a mask broadcasts, every block adds to the same gradient.
+    independence.of_items &= grad.size(0) > 1;
+    independence.of_heads &= grad.size(1) > 1;
   }
   if (attention.query.size(1) * attention.query.size(2) == 0) {
     gradients.key.zero_();
@@ -263,8 +275,7 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
     add(gradients.key, sums.key, grad_scores.mT(), query);
     add(gradients.value, sums.value, block.matrices(dropped).mT(), grad);
   };
-  // Every run adds to the gradient of a mask that broadcasts.
-  for_each_block<State>(call, attention, /*may_split=*/!wants_mask_grads, run);
+  for_each_block<State>(call, attention, independence, run);
 }
 
 }  // namespace torch_ext

@@ -4,10 +4,13 @@
 
 #include <ATen/ops/sum.h>
 
+#include <algorithm>
+#include <numeric>
 #include <span>
 
 #include "ops/gemm.h"
 #include "ops/grouped_kernels.h"
+#include "ops/parallel.h"
 
 namespace torch_ext {
 namespace {
@@ -44,13 +47,30 @@ bool takes_kernels(const Call& call, const Groups& groups, const Tensor& in, con
   return true;
 }
 
-// Calls body(g, rows), where rows(tensor) cuts out group g. Returns the end of the last.
+// Calls body(g, rows), where rows(tensor) cuts out group g. Returns the end of the last. A row
+// costs `row_work`.
 template <class Body>
-int64_t for_each_group(const Call& call, const Groups& groups, Body body) {
+int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body body) {
   const std::vector<int64_t> bounds = read_bounds(call, groups);
-  for (int64_t g = 0; g + 1 < std::ssize(bounds); ++g) {
+  const auto size = [&](int64_t g) { return bounds[g + 1] - bounds[g]; };
+  const auto run = [&](int64_t g) {
     body(g, [&](const Tensor& tensor) { return tensor.slice(0, bounds[g], bounds[g + 1]); });
+  };
+  std::vector<int64_t> order(bounds.size() - 1);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, size);
+
+  // Largest first. A group has all the threads if, with one, it could leave the others waiting.
+  const int64_t threads = count_threads(call);
+  const bool is_tiny = bounds.back() * row_work < kLeastParallelWork;
+  std::span rest(order);
+  int64_t rows = bounds.back();
+  while (!rest.empty() && (is_tiny || 2 * threads * size(rest[0]) > rows)) {
+    run(rest[0]);
+    rows -= size(rest[0]);
+    rest = rest.subspan(1);
   }
+  in_parallel(call, std::ssize(rest), [&](Call&, int64_t task) { run(rest[task]); });
   return bounds.back();
 }
 
@@ -61,9 +81,10 @@ void multiply_groups(Call& call, const Groups& groups, const Tensor& x, const Te
   if (takes_kernels(call, groups, x, y)) {
     return multiply_on_tensor_cores(call, groups, x, weight, bias, y);
   }
-  const int64_t end = for_each_group(call, groups, [&](int64_t g, auto rows) {
-    gemm_into(rows(y), rows(x), weight[g], bias.defined() ? bias[g] : bias);
-  });
+  const int64_t end =
+      for_each_group(call, groups, x.size(1) * y.size(1), [&](int64_t g, auto rows) {
+        gemm_into(rows(y), rows(x), weight[g], bias.defined() ? bias[g] : bias);
+      });
   if (end < groups.rows) y.slice(0, end).zero_();
 }
 
@@ -72,7 +93,7 @@ void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tens
   if (takes_kernels(call, groups, x, dy)) {
     return reduce_on_tensor_cores(call, groups, x, dy, grad, accumulates);
   }
-  for_each_group(call, groups, [&](int64_t g, auto rows) {
+  for_each_group(call, groups, x.size(1) * dy.size(1), [&](int64_t g, auto rows) {
     const Tensor block = grad[g], left = rows(x).t();
     if (!accumulates || left.size(1) > 0)
       gemm_into(block, left, rows(dy), accumulates ? block : Tensor());
@@ -81,7 +102,7 @@ void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tens
 
 void sum_groups(Call& call, const Groups& groups, const Tensor& dy, const Tensor& sums) {
   if (takes_kernels(call, groups, dy, dy)) return sum_on_tensor_cores(call, groups, dy, sums);
-  for_each_group(call, groups, [&](int64_t g, auto rows) {
+  for_each_group(call, groups, dy.size(1), [&](int64_t g, auto rows) {
     Tensor sum = sums[g];
     at::sum_out(sum, rows(dy), 0);
   });

@@ -7,6 +7,7 @@
 #include "kernels/lstm.h"
 #include "ops/gemm.h"
 #include "ops/lstm_persistent.h"
+#include "ops/parallel.h"
 
 namespace torch_ext {
 namespace {
@@ -121,7 +122,16 @@ void run(Call& call, LstmPass pass, const LstmBatch& batch, std::span<const Dire
   const std::string path = plan ? "persistent kernel" : "general path";
   call.log(pass == LstmPass::Forward ? path : path + ", backward", obstacle);
   if (plan) return run_persistent(call, batch, *plan, directions);
-  for (size_t i = 0; i < directions.size(); ++i) run_general(call, batch, directions[i], i == 1);
+
+  const auto run_direction = [&](Call& own_call, int64_t i) {
+    run_general(own_call, batch, directions[i], /*is_reversed=*/i == 1);
+  };
+  // A thread for each direction, unless that idles others which a step is large enough to use.
+  const int64_t step_work = batch.size * directions[0].weight_hh.numel();
+  if (count_threads(call) <= shape.directions || step_work <= kLeastParallelWork) {
+    return in_parallel(call, shape.directions, run_direction);
+  }
+  for (int64_t i = 0; i < shape.directions; ++i) run_direction(call, i);
 }
 
 }  // namespace

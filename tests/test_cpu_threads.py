@@ -1,0 +1,91 @@
+"""The CPU's threads. Which of them takes a task is left to chance, and must not show."""
+
+import pytest
+import torch
+
+from tests.cases import attention, each, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu
+from tests.support.case import DROPOUT_SEED
+from tests.support.data import half_and_single, normal
+from tests.support.observe import allocated_bytes
+from tests.support.tolerance import assert_identical
+
+# The first is too large to leave to one thread.
+GROUPS = {"counts": (400, 0, 31, 1, 17, 40, 0, 29, 33, 8, 25, 36, 12, 38, 19), "k": 67, "n": 61}
+
+
+@pytest.fixture(params=[2, 3], autouse=True)
+def threads(request):
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(1)
+
+
+def check_repeatedly(case):
+    expected = case.check("cpu")
+    for _ in range(2):
+        assert_identical(case.run(case.place("cpu")), expected)
+    return expected
+
+
+def check_also_in_inference_mode(case):
+    """The mode belongs to the calling thread, and the others write to its tensors too."""
+    expected = check_repeatedly(case)["output0"]
+    with torch.inference_mode():
+        torch.manual_seed(DROPOUT_SEED)
+        result = case.call("cpu")
+    assert torch.equal(result if isinstance(result, torch.Tensor) else result[0], expected)
+
+
+@each(
+    {
+        "swiglu": lambda: swiglu.packed(torch.float32, 13, width=1025),
+        "rms_norm": lambda: rms_norm.functional_call(torch.float32, 53, width=1025),
+        "many pieces": lambda: rms_norm.functional_call(torch.bfloat16, 601, width=1025),
+        "quant": lambda: rms_norm.backward_quant_rowwise(torch.float16, 53, width=1025),
+        "dequantize": lambda: rms_norm.dequantize(torch.float32, 53, width=1025),
+        "softmax": lambda: softmax_dropout.functional_call(torch.float32, 13, width=1025, p=0.5),
+        "block": lambda: attention.module(torch.float32, 211, head_size=43, norm_add=True, p=0.5),
+        "lstm": lambda: lstm.functional_call(torch.float32, 1501, steps=2, width=43, ragged=True),
+    }
+)
+def test_row_kernels(op):
+    check_repeatedly(op())
+
+
+@half_and_single
+@pytest.mark.parametrize("op", [grouped_matmul.linear, grouped_matmul.add])
+def test_groups(op, dtype):
+    check_also_in_inference_mode(op(dtype, trailing=3, **GROUPS))
+
+
+@half_and_single
+@pytest.mark.parametrize("projection", [0, 5])
+def test_directions(dtype, projection):
+    sizes = {"steps": 17, "layers": 2, "directions": 2, "projection": projection}
+    check_also_in_inference_mode(lstm.functional_call(dtype, ragged=True, **sizes))
+
+
+@pytest.mark.parametrize("mask_type", [torch.bool, torch.uint8, torch.float32])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_blocks_of_padded_items(mask_type, is_causal):
+    """Several blocks to a head, each cut short at its item's last key."""
+    sizes = {"heads": 4, "kv_heads": 2, "queries": 300, "keys": 400}
+    padding = torch.arange(400) >= torch.tensor([[400], [0], [257]])
+    if mask_type == torch.float32:
+        padding = normal(3, 400).masked_fill(padding, -torch.inf)
+    case = attention.sdpa(torch.float32, **sizes, p=0.25, is_causal=is_causal)
+    check_also_in_inference_mode(case.with_inputs(key_padding_mask=padding.to(mask_type)))
+
+
+@pytest.mark.parametrize("items", [1, 6])
+@pytest.mark.parametrize("heads", [1, 6])
+def test_blocks_that_add_to_the_gradient_of_one_mask(items, heads):
+    case = attention.sdpa(torch.float32, 6, heads=6, queries=130, keys=260)
+    check_repeatedly(case.with_inputs(attn_mask=normal(items, heads, 130, 260)))
+
+
+def test_the_profiler_sees_what_every_thread_allocates():
+    case = attention.sdpa(torch.float32, 6, heads=4, queries=256, keys=256)
+    on_several = allocated_bytes(lambda: case.call("cpu"))
+    torch.set_num_threads(1)
+    assert on_several == allocated_bytes(lambda: case.call("cpu"))
