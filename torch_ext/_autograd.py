@@ -21,10 +21,11 @@ def define_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     return op
 
 
-def define_row_op(schema: str, function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """Like `define_op`, for an op so short that the way to it would be most of its time.
+def define_function(schema: str, function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`define_op` for a Function whose arguments are the op's.
 
-    A call that nothing traces or transforms goes straight to autograd.
+    A call that nothing traces or transforms goes straight to autograd: the way through the
+    dispatcher would be most of a short op's time.
     """
     op = define_op(schema, function.apply)
     apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]

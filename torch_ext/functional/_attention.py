@@ -8,7 +8,14 @@ from torch import Tensor
 
 from torch_ext._arguments import check_scale, dropout_keys
 from torch_ext._autocast import autocast_type, cast, widen_mask
-from torch_ext._autograd import Context, Gradients, define_op, final_derivative, needs_grad, scatter
+from torch_ext._autograd import (
+    Context,
+    Gradients,
+    define_function,
+    final_derivative,
+    needs_grad,
+    scatter,
+)
 from torch_ext._extension import ops
 from torch_ext.functional._attention_library import (
     attention_route,
@@ -44,10 +51,10 @@ class _Attention(torch.autograd.Function):
         return scatter(gradients, wanted)
 
 
-_attention = define_op(
+_attention = define_function(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
     "Tensor? key_padding_mask, Tensor? dropout_key, float p, float? scale, int causal) -> Tensor",
-    _Attention.apply,
+    _Attention,
 )
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_ext._arguments import Indices, as_indices
 from torch_ext._autocast import autocast_type, cast
-from torch_ext._autograd import Context, Gradients, define_op, final_derivative, needs_grad
+from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
 
 
@@ -84,10 +84,10 @@ def _add_to_main_grad(
     return make(weight, dtype=_grad_type(weight))
 
 
-_grouped_matmul = define_op(
+_grouped_matmul = define_function(
     "grouped_matmul(Tensor x, Tensor weight, Tensor? bias, Tensor group_ends, bool allow_trailing, "
     "bool is_linear, bool honours_main_grad, ScalarType? dtype) -> Tensor",
-    _GroupedMatmul.apply,
+    _GroupedMatmul,
 )
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from torch_ext._arguments import as_number, wide_type
 from torch_ext._autocast import autocast_type, cast
-from torch_ext._autograd import Context, Gradients, define_row_op, final_derivative
+from torch_ext._autograd import Context, Gradients, define_function, final_derivative
 from torch_ext._code_formats import CodeType, storage_type
 from torch_ext._extension import ops
 
@@ -38,7 +38,7 @@ class _RmsNorm(torch.autograd.Function):
         return dx, dgamma if ctx.needs_input_grad[1] else None, None, None
 
 
-_rms_norm = define_row_op(
+_rms_norm = define_function(
     "rms_norm(Tensor x, Tensor? gamma, SymInt[]? shape, float eps) -> (Tensor, Tensor)",
     _RmsNorm,
 )
@@ -56,7 +56,8 @@ def rms_norm(
     wide = wide_type(input.dtype)
     if weight is not None and weight.dtype != input.dtype and weight.is_floating_point():
         weight = weight.to(wide)
-    shape = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    # The dispatcher reads a plain tuple faster than a torch.Size.
+    shape = (*normalized_shape,) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     y: Tensor = _rms_norm(input, weight, shape, torch.finfo(wide).eps if eps is None else eps)[0]
     return y
 

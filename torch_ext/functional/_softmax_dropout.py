@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._arguments import check_scale, dropout_keys
-from torch_ext._autograd import Context, Gradients, define_row_op, final_derivative, scatter
+from torch_ext._autograd import Context, Gradients, define_function, final_derivative, scatter
 from torch_ext._extension import ops
 
 
@@ -27,7 +27,7 @@ class _SoftmaxDropout(torch.autograd.Function):
         return scatter(gradients, wanted)
 
 
-_softmax_dropout = define_row_op(
+_softmax_dropout = define_function(
     "softmax_dropout(Tensor scores, Tensor? mask, Tensor? key, float p, float scale, "
     "bool is_causal) -> Tensor",
     _SoftmaxDropout,

@@ -2,7 +2,7 @@ import torch
 from torch import Tensor
 
 from torch_ext._autocast import autocast_type
-from torch_ext._autograd import Context, Gradients, define_row_op, final_derivative, needs_grad
+from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
 
 
@@ -32,8 +32,8 @@ class _SwigluPacked(torch.autograd.Function):
         return (ops.swiglu_packed_backward.default(grad_out, *ctx.saved_tensors),)
 
 
-_swiglu = define_row_op("swiglu(Tensor input, Tensor gate) -> Tensor", _Swiglu)
-_swiglu_packed = define_row_op("swiglu_packed(Tensor x) -> Tensor", _SwigluPacked)
+_swiglu = define_function("swiglu(Tensor input, Tensor gate) -> Tensor", _Swiglu)
+_swiglu_packed = define_function("swiglu_packed(Tensor x) -> Tensor", _SwigluPacked)
 
 
 def swiglu(input: Tensor, *, gate: Tensor, out: Tensor | None = None) -> Tensor:
