@@ -51,7 +51,7 @@ def without_dropout(shape: Any) -> Any:
 def cases_of(
     op: str, device: torch.device, dtypes: list[torch.dtype] | None, tiny: bool
 ) -> Iterator[Case]:
-    """All types for the usual shapes, and the first for the other kinds."""
+    """Every type for the usual kind, and the first type for the others."""
     benchmark = BENCHMARKS[op]
     dtypes = dtypes or list(benchmark.gpu_dtypes if device.type == "cuda" else CPU_DTYPES)
     shapes = benchmark.tiny if tiny else getattr(benchmark, device.type)
@@ -63,7 +63,7 @@ def cases_of(
     yield Case(op, "10x", type(first)(10 * first[0], *first[1:]), data, base=first)
     yield Case(op, "host", without_dropout(benchmark.tiny[0]), data)
     if device.type == "cpu":
-        yield Case(op, "threads", first, data)
+        yield from (Case(op, "threads", shape, data) for shape in shapes)
     if benchmark.memory:
         short, long = benchmark.tiny[:2] if tiny else benchmark.memory
         yield from (Case(op, "memory", short, data), Case(op, "memory", long, data, base=short))

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -40,12 +41,17 @@ def copy_rate(device: torch.device, tiny: bool) -> float:
     return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), device, tiny)
 
 
+def square_product(data: Data, tiny: bool) -> Callable[[], torch.Tensor]:
+    size = 32 if tiny else 8192 if data.on_gpu else 1024
+    a, b = data.randn(size, size), data.randn(size, size)
+    return lambda: a @ b
+
+
 @functools.cache
 def matrix_rate(data: Data, tiny: bool) -> float:
     """FLOP/s of a large square product, at best."""
-    size = 32 if tiny else 8192 if data.on_gpu else 1024
-    a, b = data.randn(size, size), data.randn(size, size)
-    rate = 2 * size**3 / _best_seconds(lambda: a @ b, data.device, tiny)
+    product = square_product(data, tiny)
+    rate = 2 * len(product()) ** 3 / _best_seconds(product, data.device, tiny)
     if data.on_gpu or data.dtype == torch.float32:
         return rate
     return max(rate, matrix_rate(Data(data.device, torch.float32), tiny))  # many CPUs widen

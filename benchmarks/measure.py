@@ -16,7 +16,7 @@ from torch import Tensor
 import torch_ext
 from benchmarks import machine, timing
 from benchmarks.cases import Case, without_dropout
-from benchmarks.results import ONE_THREAD, OURS
+from benchmarks.results import ONE_THREAD, OURS, PRODUCT
 from benchmarks.timing import Clock, Run
 from benchmarks.workload import Call, Data, Workload
 
@@ -25,6 +25,7 @@ Results = list[Tensor | None]
 # Relative errors against eager PyTorch in fp32. They catch a wrong benchmark; the suite has the
 # tight bounds.
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
+BOTH_PASSES = "forward + backward"
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 1000
 CALLS_IN_A_HOST_SAMPLE = 20
 HOST_BOUND_SECONDS = 100e-6  # under this, a GPU's time is also taken from a CUDA graph
@@ -55,9 +56,14 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
     passes = {"forward" if workload.leaves else "call": calls}
     if workload.leaves:
         backward = backward_of(workload, case.data)
-        passes["forward + backward"] = {
+        passes[BOTH_PASSES] = {
             name: functools.partial(backward, call) for name, call in calls.items()
         }
+
+    if case.kind == "threads":
+        name, runs = passes.popitem()
+        product = machine.square_product(case.data, settings.tiny)
+        passes = {name: runs | on_all_threads_and_one(PRODUCT, product)}
 
     # A first call compiles, and shows whether a peer takes these arguments.
     for name, run in [*passes.values()][-1].copy().items():
@@ -66,15 +72,16 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
             for runs in passes.values():
                 del runs[name]
     timed = {
-        name: time_pass(runs, case, settings) | floor(workload, index, case.data, settings.tiny)
-        for index, (name, runs) in enumerate(passes.items())
+        name: time_pass(runs, case, settings)
+        | floor(workload, int(name == BOTH_PASSES), case.data, settings.tiny)
+        for name, runs in passes.items()
     }
     return {"passes": timed, "left_out": left_out}
 
 
 def contenders(workload: Workload, case: Case, settings: Settings) -> dict[str, Call]:
     if case.kind == "threads":
-        return {"own": workload.ours, ONE_THREAD: workload.ours}
+        return on_all_threads_and_one("own", workload.ours)
     if settings.peers == "none":
         return {"own": workload.ours}
 
@@ -89,15 +96,19 @@ def contenders(workload: Workload, case: Case, settings: Settings) -> dict[str, 
     return dict.fromkeys(OURS, workload.ours) | peers
 
 
+def on_all_threads_and_one(name: str, call: Call) -> dict[str, Call]:
+    return dict.fromkeys((name, name + ONE_THREAD), call)
+
+
 def as_contender(name: str, action: Callable[..., Any], *arguments: object) -> Any:
     threads = torch.get_num_threads()
-    if name == ONE_THREAD:
+    if name.endswith(ONE_THREAD):
         torch.set_num_threads(1)
     try:
-        with torch_ext.use_kernels("own" if name in ("own", ONE_THREAD) else "auto"):
+        with torch_ext.use_kernels("own" if name.startswith("own") else "auto"):
             return action(*arguments)
     finally:
-        if name == ONE_THREAD:
+        if name.endswith(ONE_THREAD):
             torch.set_num_threads(threads)
 
 

@@ -15,7 +15,8 @@ Pass = dict[str, Any]
 
 COMMITTED = Path(__file__).resolve().parent / "results"
 OURS = ("own", "auto")
-ONE_THREAD = "own, one thread"
+ONE_THREAD = ", one thread"  # ends a contender's name
+PRODUCT = "a square product"  # shows what the threads could give at the time
 
 
 def load(path: Path) -> dict[str, Any]:

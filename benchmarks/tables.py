@@ -4,7 +4,17 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from benchmarks.results import ONE_THREAD, OURS, Pass, Row, fastest_peer, key, speedup, whole
+from benchmarks.results import (
+    ONE_THREAD,
+    OURS,
+    PRODUCT,
+    Pass,
+    Row,
+    fastest_peer,
+    key,
+    speedup,
+    whole,
+)
 
 Table = Iterable[dict[str, str]]
 
@@ -98,14 +108,18 @@ def memory(rows: Iterable[Row]) -> Table:
 
 
 def threads(rows: Iterable[Row]) -> Table:
+    groups = defaultdict(list)
     for row in rows:
-        timed = whole(row)
+        groups[row["op"]].append(whole(row))
+    for op, passes in groups.items():
+        own, product = (
+            [speedup(t, name, name + ONE_THREAD) for t in passes] for name in ("own", PRODUCT)
+        )
         yield {
-            "op": row["op"],
-            "shape": row["shape"],
-            **{contender: _time(figure) for contender, figure in timed["contenders"].items()},
-            "gain": _ratio(speedup(timed, "own", ONE_THREAD)),
-            "own rate, of ceiling": _rate(timed),
+            "op": op,
+            "gain over one thread": _mean(own),
+            "by shape": ", ".join(map(_ratio, own)),
+            f"gain of {PRODUCT} meanwhile": _mean(product),
         }
 
 

@@ -127,7 +127,7 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 def test_filters(capsys):
     arguments = "--list --device cpu --op softmax_dropout --shape causal --dtype float32"
-    assert cli.main(arguments.split()) == 0
+    assert cli.main([*arguments.split(), "--kind", "usual"]) == 0
     (line,) = capsys.readouterr().out.splitlines()
     assert line.startswith("softmax_dropout usual float32")
     with pytest.raises(SystemExit):
