@@ -31,12 +31,11 @@ template <class T, bool kLayerNorm, class W = Wide<T>>
   const W *gamma = gammas.get(), *beta = betas.get();
   Reader<T> read(params.x, cols);
   Writer<T> write(params.y, cols);
-  const Prefetcher x_ahead(cols, params.x), y_ahead(cols, params.y);
+  const Prefetcher<2> prefetcher(cols, params.x, params.y);
 
   for (int64_t row = first_row; row < end_row; ++row) {
     const T* x = read({row, 0, cols});
-    const auto prefetch_x = x_ahead.after({row, 0, cols});
-    const auto prefetch_y = y_ahead.after({row, 0, cols});
+    const auto prefetch = prefetcher.after<2>({row, 0, cols});
     W mean = 0;
     if constexpr (kLayerNorm) {
       mean = sum_of<W>(cols, [=](auto at) { return at.load(x); }) / cols;
@@ -46,7 +45,7 @@ template <class T, bool kLayerNorm, class W = Wide<T>>
       return kLayerNorm ? at.load(x) - Vec<W>(mean) : at.load(x);
     };
     const auto square = [=](auto at) {
-      prefetch_x(at);
+      prefetch(at, 0);
       return centred(at) * centred(at);
     };
     const W variance = sum_of<W>(cols, square) / cols;
@@ -55,7 +54,7 @@ template <class T, bool kLayerNorm, class W = Wide<T>>
 
     write({row, 0, cols}, [&](T* y) {
       for_each_vector<W>(cols, [=](auto at) {
-        prefetch_y(at);
+        prefetch(at, 1);
         const Vec<W> scaled = centred(at) * Vec<W>(rstd) * at.load(gamma);
         at.store(y, kLayerNorm ? scaled + at.load(beta) : scaled);
       });
@@ -77,8 +76,7 @@ class Backward {
         read_dy_(params.dy, cols_),
         read_residual_(params.residual_grad, cols_),
         write_(params.dx, cols_),
-        first_pass_(cols_, params.x),
-        second_pass_(cols_, params.dy, params.dx) {}
+        prefetcher_(cols_, params.x, params.dy, params.dx) {}
 
   [[gnu::flatten]] void run_share(int64_t share) {
     W* dgamma = params_.dgamma_shares.row<W>(share);
@@ -99,11 +97,10 @@ class Backward {
     const Vec<W> rstd(static_cast<const W*>(params_.rstd)[segment.row]);
     const auto u = [=](auto at) { return (kLayerNorm ? at.load(x) - mean : at.load(x)) * rstd; };
     const auto v = [=](auto at) { return at.load(dy) * at.load(gamma); };
-    const auto prefetch_first = first_pass_.after(segment);
-    const auto prefetch_second = second_pass_.after(segment);
+    const auto prefetch = prefetcher_.after<2>(segment);
 
     const auto add_to_column_sums = [&](auto at) {
-      prefetch_first(at);
+      prefetch(at, 0);
       const Vec<W> dy_u = at.load(dy) * u(at);
       at.store(dgamma, at.load(dgamma) + dy_u);
       if constexpr (kLayerNorm) at.store(dbeta, at.load(dbeta) + at.load(dy));
@@ -121,7 +118,7 @@ class Backward {
 
     const T* residual = read_residual_(segment);
     const auto dx = [&](auto at) {
-      prefetch_second(at);
+      prefetch(at, 1);
       const Vec<W> centred_v = kLayerNorm ? at.load(rounded_v) - mean_v : v(at);
       const Vec<W> d = (centred_v - u(at) * Vec<W>(mean_uv)) * rstd;
       return kLayerNorm && residual != nullptr ? d + at.load(residual) : d;
@@ -157,8 +154,7 @@ class Backward {
   Buffer<W> gamma_, scratch_;
   Reader<T> read_x_, read_dy_, read_residual_;
   Writer<T> write_;
-  Prefetcher<1> first_pass_;
-  Prefetcher<2> second_pass_;
+  Prefetcher<3> prefetcher_;
 };
 
 // Calls body.operator()<T, kLayerNorm>(). A layer norm's operands may differ in type.

@@ -19,22 +19,26 @@ class Prefetcher {
       : cols_(cols), streams_{Stream(operands, cols)...} {}
 
   // Returns prefetch(at), for the steps of a vector loop over the segment. It asks for as much of
-  // what follows in each operand.
+  // what follows in each operand. That may be spread over `kPasses` loops, each of which then calls
+  // prefetch(at, pass).
+  template <unsigned kPasses = 1>
   auto after(Segment segment) const {
     const int64_t end = segment.first + segment.count;
     const auto requester = [&](const Stream& stream) {
       const uintptr_t start = stream.data + stream.layout.offset(segment.row) * stream.bytes +
                               (end < cols_ ? end * stream.step : stream.later_row);
       return [start, step = stream.step](int64_t index) {
-        constexpr int kRead = 0, kIntoL2 = 2;
-        __builtin_prefetch(reinterpret_cast<void*>(start + index * step), kRead, kIntoL2);
+        constexpr int kRead = 0, kIntoL1 = 3;
+        __builtin_prefetch(reinterpret_cast<void*>(start + index * step), kRead, kIntoL1);
         asm volatile("");  // or GCC finds the lambda without effect, and drops its calls
       };
     };
     return std::apply(
         [&](const auto&... streams) {
-          return [... request = requester(streams)](auto at) {
-            if (at.leads) (request(at.index), ...);
+          return [... request = requester(streams), count = segment.count](auto at, int pass = 0) {
+            // Two vectors fill a cache line.
+            if (at.place % (2 * kPasses) == 0)
+              (request(static_cast<uint64_t>(pass * count + at.index) / kPasses), ...);
           };
         },
         streams_);

@@ -17,7 +17,7 @@ int64_t encode_int8_vectors(const Value& value, int64_t count, uint8_t* codes) {
     const auto integers = [&](int vector) {
       // Too large a magnitude converts to the lowest integer, which is right only if it is
       // negative.
-      const Vec<float> x = value(WholeVector<float>{i + 8 * vector, vector % 2 == 0});
+      const Vec<float> x = value(WholeVector<float>{i + 8 * vector, vector});
       return _mm256_cvtps_epi32(_mm256_min_ps(x & (x == x), _mm256_set1_ps(127)));
     };
     const __m256i in_order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);

@@ -51,7 +51,7 @@ inline void store_bfloat16(c10::BFloat16* target, Vec<float> value) {
 template <class W>
 struct WholeVector {
   int64_t index;
-  bool leads;  // true for every other vector, which with AVX2 is once in a cache line
+  int place;  // among the vectors of one step of an unrolled loop
 
   Vec<W> load(const W* array) const { return Vec<W>::loadu(array + index); }
   Vec<W> load(const c10::BFloat16* array) const { return load_bfloat16(array + index); }
@@ -73,7 +73,7 @@ template <class W>
 struct PartialVector {
   int64_t index;
   int count;
-  static constexpr bool leads = true;
+  static constexpr int place = 0;
 
   Vec<W> load(const c10::BFloat16* array) const {
     c10::BFloat16 whole[Vec<W>::size()] = {};
@@ -131,8 +131,8 @@ template <class W, class Body>
   constexpr int64_t kWidth = Vec<W>::size();
   int64_t i = 0;
   for (; i + 2 * kWidth <= count; i += 2 * kWidth) {
-    body(WholeVector<W>{i, true});
-    body(WholeVector<W>{i + kWidth, false});
+    body(WholeVector<W>{i, 0});
+    body(WholeVector<W>{i + kWidth, 1});
   }
   for (; i < count; i += kWidth) {
     body(PartialVector<W>{i, static_cast<int>(std::min(kWidth, count - i))});
@@ -146,12 +146,12 @@ template <class W, class Term, class Combine>
   Vec<W> a(identity), b(identity), c(identity), d(identity);
   int64_t i = begin;
   for (; i + 4 * kWidth <= end; i += 4 * kWidth) {
-    a = combine(a, term(WholeVector<W>{i, true}));
-    b = combine(b, term(WholeVector<W>{i + kWidth, false}));
-    c = combine(c, term(WholeVector<W>{i + 2 * kWidth, true}));
-    d = combine(d, term(WholeVector<W>{i + 3 * kWidth, false}));
+    a = combine(a, term(WholeVector<W>{i, 0}));
+    b = combine(b, term(WholeVector<W>{i + kWidth, 1}));
+    c = combine(c, term(WholeVector<W>{i + 2 * kWidth, 2}));
+    d = combine(d, term(WholeVector<W>{i + 3 * kWidth, 3}));
   }
-  for (; i + kWidth <= end; i += kWidth) a = combine(a, term(WholeVector<W>{i, true}));
+  for (; i + kWidth <= end; i += kWidth) a = combine(a, term(WholeVector<W>{i, 0}));
   if (i < end) {
     const PartialVector<W> tail{i, static_cast<int>(end - i)};
     b = combine(b, tail.padded(term(tail), identity));

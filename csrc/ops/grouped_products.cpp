@@ -60,16 +60,16 @@ int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body 
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, size);
 
-  // Largest first. A group has all the threads if, with one, it could leave the others waiting.
-  const int64_t threads = count_threads(call);
+  // Whether threads that take these groups in turn would end within an eighth of each other.
+  const auto deal_evenly = [&](std::span<const int64_t> some) {
+    std::vector<int64_t> loads(count_threads(call));
+    for (const int64_t g : some) *std::ranges::min_element(loads) += size(g);
+    return 8 * std::ranges::min(loads) >= 7 * std::ranges::max(loads);
+  };
+  // Until they would, the largest group has all the threads.
   const bool is_tiny = bounds.back() * row_work < kLeastParallelWork;
   std::span rest(order);
-  int64_t rows = bounds.back();
-  while (!rest.empty() && (is_tiny || 2 * threads * size(rest[0]) > rows)) {
-    run(rest[0]);
-    rows -= size(rest[0]);
-    rest = rest.subspan(1);
-  }
+  for (; !rest.empty() && (is_tiny || !deal_evenly(rest)); rest = rest.subspan(1)) run(rest[0]);
   in_parallel(call, std::ssize(rest), [&](Call&, int64_t task) { run(rest[task]); });
   return bounds.back();
 }
