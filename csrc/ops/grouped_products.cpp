@@ -67,9 +67,10 @@ int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body 
     return 8 * std::ranges::min(loads) >= 7 * std::ranges::max(loads);
   };
   // Until they would, the largest group has all the threads.
-  const bool is_tiny = bounds.back() * row_work < kLeastParallelWork;
+  const bool may_deal =
+      row_work <= kCoreMatrixSize && bounds.back() * row_work >= kLeastParallelWork;
   std::span rest(order);
-  for (; !rest.empty() && (is_tiny || !deal_evenly(rest)); rest = rest.subspan(1)) run(rest[0]);
+  for (; !rest.empty() && (!may_deal || !deal_evenly(rest)); rest = rest.subspan(1)) run(rest[0]);
   in_parallel(call, std::ssize(rest), [&](Call&, int64_t task) { run(rest[task]); });
   return bounds.back();
 }

@@ -127,8 +127,10 @@ void run(Call& call, LstmPass pass, const LstmBatch& batch, std::span<const Dire
     run_general(own_call, batch, directions[i], /*is_reversed=*/i == 1);
   };
   // A thread for each direction, unless that idles others which a step is large enough to use.
-  const int64_t step_work = batch.size * directions[0].weight_hh.numel();
-  if (count_threads(call) <= shape.directions || step_work <= kLeastParallelWork) {
+  const int64_t weights = directions[0].weight_hh.numel();
+  const bool idles_others =
+      count_threads(call) > shape.directions && batch.size * weights > kLeastParallelWork;
+  if (weights <= kCoreMatrixSize && !idles_others) {
     return in_parallel(call, shape.directions, run_direction);
   }
   for (int64_t i = 0; i < shape.directions; ++i) run_direction(call, i);

@@ -11,6 +11,9 @@ namespace torch_ext {
 // Fewer multiplications than this are not worth waking another thread for.
 constexpr int64_t kLeastParallelWork = 1 << 20;
 
+// The elements of a matrix that one core's cache holds. A larger one is better split by BLAS.
+constexpr int64_t kCoreMatrixSize = 1 << 18;
+
 // The threads that `in_parallel` would use: 1 unless the call is on the CPU.
 int64_t count_threads(const Call& call);
 
