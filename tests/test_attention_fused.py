@@ -22,9 +22,15 @@ each_tile_size = pytest.mark.parametrize("head_size", [64, 128])
 
 
 def sdpa(dtype=torch.bfloat16, batch=1, **options):
-    """A case whose masks need no gradient, which would send backward to the general path."""
+    """A case whose masks need no gradient, which can send backward to the general path."""
     case = attention.sdpa(dtype, batch, **{"heads": 1, "head_size": 64} | options)
     return case.but(constants=("attn_mask", "key_padding_mask"))
+
+
+def learned_bias(shape, dtype=torch.bfloat16, batch=1, **options):
+    case = sdpa(dtype, batch, **{"p": 0.25} | options)
+    case = case.with_inputs(attn_mask=additive_mask(*shape, dtype=dtype))
+    return case.but(constants=("key_padding_mask",))
 
 
 @pytest.fixture
@@ -57,6 +63,34 @@ def main_launches(run):
 def test_masks_and_dropout_together(check, dtype, head_size):
     options = {"masks": ("time", "padding"), "is_causal": True, "p": 0.25}
     check(sdpa(dtype, 2, queries=150, keys=141, head_size=head_size, **options))
+
+
+@pytest.mark.sanitizer
+@each_tile_size
+@pytest.mark.parametrize(
+    ("shared", "dtype", "options"),
+    [
+        ((1, 2), torch.bfloat16, {}),
+        ((2, 1), torch.float16, {"p": 0.0, "is_causal": True}),
+        ((2, 2), torch.float16, {"kv_heads": 1, "masks": ("padding",), "scale": 0.3}),
+    ],
+)
+def test_learned_bias(check, head_size, shared, dtype, options):
+    sizes = {"heads": 2, "queries": 70, "keys": 141, "head_size": head_size}
+    check(learned_bias((*shared, 70, 141), dtype, 2, **sizes, **options))
+
+
+def test_a_bias_of_zeros_has_a_gradient_too(check):
+    case = learned_bias((1, 1, 128, 128), queries=128, keys=128)
+    case.inputs["attn_mask"].zero_()
+    check(case)
+
+
+@pytest.mark.usefixtures("deterministic")
+def test_deterministic_learned_bias_takes_the_general_path(tensor_core_device, monkeypatch, capfd):
+    monkeypatch.setenv("TORCH_EXT_LOG", "1")
+    learned_bias((1, 1, 5, 7)).check(tensor_core_device)
+    assert "in no fixed order" in capfd.readouterr().err
 
 
 def test_each_gpu_uses_its_own_matrix_instructions(simulator, matrix_unit):
@@ -201,7 +235,7 @@ def test_no_dimension_is_limited_by_the_grid(simulator, check):
         check(sdpa(batch=8, heads=8, queries=4, keys=4, head_size=8))
 
 
-@pytest.mark.parametrize("p", [0.1, 0.5, 0.9])
+@pytest.mark.parametrize("p", [0.1, 0.499, 0.501, 0.9])
 def test_one_key_drops_what_the_cpu_drops(tensor_core_device, p):
     """With equal scores and the identity for V and dO, the output and dV spell the mask."""
 
@@ -245,6 +279,11 @@ def test_modules_with_biases(check, cross):
     check(attention.module(torch.bfloat16, 2, queries=19, cross=cross, p=0.25, **options))
 
 
+@pytest.mark.parametrize("head_size", [40, 64, 104])
+def test_bias_gradients_of_wider_heads(check, head_size):
+    check(attention.module(torch.float16, 2, queries=27, head_size=head_size, bias=True))
+
+
 @pytest.mark.parametrize("cross", [False, True])
 def test_packed_projections_are_read_and_written_in_place(simulator, tensor_core_device, cross):
     run = recorded(simulator, attention.module(torch.float16, cross=cross))
@@ -264,7 +303,8 @@ def test_misaligned_tensor_is_copied_once_a_pass(simulator, tensor_core_device):
         (partial(sdpa, head_size=12), "multiples of 8"),
         (partial(sdpa, value_size=136), "up to 128"),
         (partial(sdpa, scale=-0.5), "positive scale"),
-        (partial(attention.sdpa, torch.float16, masks=("additive",), p=0.25), "needs a gradient"),
+        (partial(learned_bias, (1, 1, 1, 7)), "one query or one key needs a gradient"),
+        (partial(learned_bias, (1, 1, 5, 1)), "one query or one key needs a gradient"),
         (partial(attention.raw_pair, torch.float16, variant="self_attn"), "raw stores"),
     ],
 )

@@ -65,7 +65,7 @@ def test_one_key_gives_one_mask_on_every_device(accelerator, op):
     torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize("p", [0.001, 0.1, 0.999])
+@pytest.mark.parametrize("p", [0.001, 0.1, 0.499, 0.501, 0.999])
 def test_long_masks_agree_between_devices(accelerator, p):
     with FixedKeys():
         masks = [softmax_dropout.recover_mask((9, 16385), p, on) for on in ("cpu", accelerator)]

@@ -1,4 +1,6 @@
-"""The paths of the row kernels. On CUDA, aligned 16-bit rows have kernels of their own."""
+"""The paths of the row kernels. On CUDA, some kinds of 16-bit rows have kernels of their own."""
+
+import re
 
 import pytest
 import torch
@@ -22,32 +24,37 @@ CASES = {
 each_case = pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 
 
-def are_usual(run):
-    return {"true>" in name for name in run.kernels if "Team<" in name}
+def row_kinds(run):
+    numbers = re.findall(r"RowKind\)(\d)", " ".join(run.kernels))
+    return {("any", "aligned", "interleaved")[int(number)] for number in numbers}
 
 
-@each_case
+@pytest.mark.parametrize("op", CASES)
 @pytest.mark.parametrize(
-    ("width", "layout", "is_usual"),
+    ("width", "layout", "kind"),
     [
-        (40, layouts.contiguous, True),
-        (40, layouts.sliced, True),
-        (16384, layouts.contiguous, True),
-        (16392, layouts.contiguous, False),
-        (44, layouts.sliced, False),
-        (40, layouts.misaligned, False),
+        (40, layouts.contiguous, "aligned"),
+        (40, layouts.sliced, "aligned"),
+        (16384, layouts.contiguous, "aligned"),
+        (16392, layouts.contiguous, "any"),
+        (44, layouts.sliced, "any"),
+        (128, layouts.misaligned, "any"),
+        (129, layouts.contiguous, "interleaved"),
+        (16384, layouts.misaligned, "interleaved"),
+        (200, layouts.column_major, "any"),
     ],
 )
-def test_choice_of_kernel(simulator, case, width, layout, is_usual):
-    run = recorded(simulator, case(torch.float16, batch=1, width=width), layout)
-    assert are_usual(run) == {is_usual}
+def test_choice_of_kernel(simulator, op, width, layout, kind):
+    run = recorded(simulator, CASES[op](torch.float16, batch=1, width=width), layout)
+    assert row_kinds(run) == {"any" if kind == "interleaved" and "softmax" not in op else kind}
 
 
 @each_case
 @each_half_type
 @pytest.mark.parametrize("layout", [layouts.misaligned, layouts.odd_pitch])
-def test_one_operand_is_enough_to_need_the_other_kernel(accelerator, case, dtype, layout):
-    made = case(dtype, width=40)
+@pytest.mark.parametrize("width", [40, 136])
+def test_one_operand_is_enough_to_need_another_kernel(accelerator, case, dtype, layout, width):
+    made = case(dtype, width=width)
     for name in made.operands:
         made.check(accelerator, {name: layout})
 
@@ -55,8 +62,8 @@ def test_one_operand_is_enough_to_need_the_other_kernel(accelerator, case, dtype
 @pytest.mark.sanitizer
 @each_case
 @each_half_type
-@pytest.mark.parametrize("width", [1096, 1099])
-def test_both_kernels(accelerator, case, dtype, width):
+@pytest.mark.parametrize("width", [99, 1096, 1099])
+def test_each_kernel(accelerator, case, dtype, width):
     case(dtype, batch=2, width=width).check(accelerator)
 
 
@@ -77,8 +84,8 @@ def test_a_norm_does_not_depend_on_its_layout(device, dtype, width):
 
 @pytest.mark.parametrize("kind", [torch.uint8, torch.float16, torch.float32])
 @pytest.mark.parametrize("is_causal", [False, True])
-def test_masks_of_aligned_rows(accelerator, kind, is_causal):
-    shape = (1, 1, 70, 264)
+@pytest.mark.parametrize("shape", [(1, 1, 70, 264), (1, 1, 263, 261)])
+def test_masks_of_aligned_and_interleaved_rows(accelerator, kind, is_causal, shape):
     mask = (additive_mask if kind.is_floating_point else hiding_mask)(*shape, dtype=kind)
     if kind == torch.uint8:
         mask *= torch.randint(1, 256, shape, dtype=kind)

@@ -9,6 +9,11 @@
 #include "cuda/weights.cuh"
 #include "kernels/norm.h"
 
+// Whether a block asks its next aligned rows into L2, so that memory stays busy while it computes.
+#ifndef TORCH_EXT_TUNE_NORM_PREFETCHES
+#define TORCH_EXT_TUNE_NORM_PREFETCHES 0  // sweep: 1
+#endif
+
 namespace torch_ext::cuda {
 
 enum class Norm { Rms, Layer };
@@ -154,6 +159,11 @@ template <class T, class Team, Norm kNorm, class Write>
 __device__ __forceinline__ void walk_rows(const NormBackward& params, Write write) {
   ColumnSums<Wide<T>, Team> dgamma, dbeta;
   for (int64_t group = blockIdx.x; group * blockDim.y < params.rows; group += gridDim.x) {
+    if constexpr (TORCH_EXT_TUNE_NORM_PREFETCHES && Team::kAligned) {
+      const Team next(params, group + gridDim.x);
+      next.template prefetch<T>(params.x);
+      next.template prefetch<T>(params.dy);
+    }
     const Team team(params, group);
     BackwardRow<T, Team, kNorm> row(params, team);
     row.sum(dgamma, dbeta);

@@ -1,4 +1,5 @@
-// A ring of buffers that one thread fills by TMA and some warps use. Needs sm_90.
+// A block with one producer and two consumer warpgroups, and the rings of buffers between them,
+// which one thread fills by TMA. Needs sm_90.
 #pragma once
 
 #include "cuda/fragment.cuh"
@@ -47,5 +48,29 @@ class Pipeline {
 
   ptx::Mbarrier full_[kStages], empty_[kStages];
 };
+
+constexpr int kConsumers = 2, kWarpgroupWarps = kWarpgroup / kWarp;
+constexpr int kSpecialisedThreads = (1 + kConsumers) * kWarpgroup;
+
+// Runs produce() on one warp and consume(warp) on eight, which get the registers that the
+// producer's warpgroup gives up. The block has a multiprocessor to itself.
+template <int kProducerRegisters, class Shared, class Produce, class Consume>
+__device__ __forceinline__ void specialise(Shared& shared, Produce produce, Consume consume) {
+  constexpr int kRegistersAtLaunch = 65536 / kSpecialisedThreads / 8 * 8;
+  constexpr int kGivenToEach = (kRegistersAtLaunch - kProducerRegisters) / kConsumers;
+  if (threadIdx.x == 0) {
+    shared.init_pipelines();
+    ptx::fence_async_proxy();
+  }
+  __syncthreads();
+  const int own_warp = warp();
+  if (own_warp < kWarpgroupWarps) {
+    ptx::shrink_registers<kProducerRegisters>();
+    if (own_warp == 0) produce();
+  } else {
+    ptx::grow_registers<kRegistersAtLaunch + kGivenToEach>();
+    consume(own_warp - kWarpgroupWarps);
+  }
+}
 
 }  // namespace torch_ext::cuda

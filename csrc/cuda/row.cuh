@@ -6,6 +6,8 @@
 #pragma once
 
 #include "cuda/pack.cuh"
+#include "cuda/ptx/global.cuh"
+#include "cuda/ptx/prefetch.cuh"
 
 namespace torch_ext::cuda {
 namespace detail {
@@ -68,6 +70,11 @@ __device__ __forceinline__ int cols_before(Index end, Index first, int most = kP
   return static_cast<int>(max(Index{0}, min(end - first, Index{most})));
 }
 
+template <class... Void>
+bool are_dense(const BasicRows<Void>&... operands) {
+  return ((operands.col_stride == 1) && ...);
+}
+
 // Whether every row of every operand is dense and starts on a multiple of a pack's size.
 template <class... Void>
 bool are_aligned(const BasicRows<Void>&... operands) {
@@ -75,9 +82,9 @@ bool are_aligned(const BasicRows<Void>&... operands) {
     for (int dim = 0; dim < rows.layout.dims; ++dim) {
       if (rows.layout.strides[dim] % kPack != 0) return false;
     }
-    return rows.col_stride == 1 && reinterpret_cast<uintptr_t>(rows.data) % sizeof(uint4) == 0;
+    return reinterpret_cast<uintptr_t>(rows.data) % sizeof(uint4) == 0;
   };
-  return (is_aligned(operands) && ...);
+  return are_dense(operands...) && (is_aligned(operands) && ...);
 }
 
 // A span of a row, whose columns count from the span's first. Those past its end, and all of an
@@ -131,10 +138,52 @@ class Row {
     store(col, narrow<T>(values));
   }
 
+  __device__ __forceinline__ void prefetch(int col) const {
+    if (col < vector_cols_) ptx::prefetch_into_l2(data_ + col);
+  }
+
  private:
   Element* data_;
   int64_t stride_;
   int cols_, vector_cols_;
+};
+
+// The same for a dense row of any alignment, but element i of the pack at `col` is in column
+// col + 8i. It moves element by element, and eight threads' accesses are neighbours.
+template <class T>
+class InterleavedRow {
+  using Element = detail::Element<T>;
+  using Elements = detail::Parts<Element, T>;
+
+ public:
+  template <class Void>
+  __device__ InterleavedRow(const BasicRows<Void>& rows, int64_t row, Span span)
+      : data_(const_cast<Element*>(rows.template row<const Element>(row)) + span.first),
+        cols_(rows ? span.cols : 0) {}
+
+  __device__ __forceinline__ Pack<T> load(int col) const {
+    Elements pack;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      pack.parts[i] = ptx::load_if(i * kPack < cols_ - col, data_ + col + i * kPack);
+    }
+    return bit_cast<Pack<T>>(pack);
+  }
+
+  __device__ __forceinline__ void store(int col, const Pack<T>& pack) const {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (i * kPack < cols_ - col) (data_ + col)[i * kPack] = bit_cast<Elements>(pack).parts[i];
+    }
+  }
+
+  __device__ __forceinline__ void store(int col, const Values<Wide<T>>& values) const {
+    store(col, narrow<T>(values));
+  }
+
+ private:
+  Element* data_;
+  int cols_;
 };
 
 }  // namespace torch_ext::cuda

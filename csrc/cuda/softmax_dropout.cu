@@ -11,20 +11,25 @@
 
 namespace torch_ext::cuda {
 
-// Bit i tells whether byte i is other than zero.
-__device__ __forceinline__ uint32_t nonzero_bits(const Pack<uint8_t>& bytes) {
-  const auto top_bits = [](uint32_t word) {
-    return (((word & 0x7F7F7F7F) + 0x7F7F7F7F) | word) & 0x80808080;
-  };
-  // The product moves the eight bits side by side into its top byte, with no carries.
-  return (top_bits(bytes.words[0]) >> 4 | top_bits(bytes.words[1])) * 0x00204081 >> 24;
+// Which of a thread's elements are other than zero, as bits.
+template <class Team>
+__device__ __forceinline__ uint32_t truths(const ConstRows& rows, const Team& team, Span chunk) {
+  Pack<uint8_t> bytes[Team::kPacks];
+  team.load(rows, chunk, bytes);
+  return nonzero_bits(bytes);
 }
 
 template <class Team>
-__device__ __forceinline__ RowDropout<Team::kPacks, Team::kAligned> draw(const Dropout& dropout,
-                                                                         const Team& team,
-                                                                         Span chunk) {
-  return {dropout, team.row, chunk, team.col(0), team.col(1) - team.col(0)};
+__device__ __forceinline__ Kept draw(const Dropout& dropout, const Team& team, Span chunk) {
+  if (dropout.key == nullptr) {
+    return {dropout.stored ? truths(dropout.stored, team, chunk) : Kept::kAll, dropout.keep_scale};
+  }
+  // Eight threads that interleave each draw for neighbouring columns, and then transpose.
+  const int col = team.col(0) + (Team::kInterleaved ? threadIdx.x % kPack * (kPack - 1) : 0);
+  uint32_t bits =
+      draw_packs<Team::kPacks>(dropout, team.row, chunk.first + col, team.col(1) - team.col(0));
+  if (Team::kInterleaved) bits = trade_bits<1, 1>(trade_bits<2, 2>(trade_bits<4, 4>(bits)));
+  return {bits, dropout.keep_scale};
 }
 
 // The logits of a chunk of a team's row. S is the scores' type and T the probabilities'.
@@ -75,10 +80,8 @@ class ChunkLogits {
 
   // Turns logits into exp(logit - shift).
   __device__ __forceinline__ void exponentiate(W shift, Chunk& logits) const {
-    team_.for_each_pack([&](int pack, int col) {
-      logits[pack] = col < visible_
-                         ? generate([&](int i) { return fast_exp(logits[pack][i] - shift); })
-                         : Values<W>{};
+    team_.for_each_pack([&](int pack, int) {
+      logits[pack] = generate([&](int i) { return fast_exp(logits[pack][i] - shift); });
     });
   }
 
@@ -92,18 +95,13 @@ class ChunkLogits {
   __device__ __forceinline__ uint32_t hidden_without_floats() const {
     uint32_t hidden = 0;
     team_.for_each_pack([&](int pack, int col) {
-      hidden |= (0xFFU << cols_before(visible_, col) & 0xFF) * bit(pack, 0);
+      hidden |= (0xFFU << Team::elements_before(visible_, col) & 0xFF) * bit(pack, 0);
     });
 #pragma unroll 1
     for (int index = 0; index < logits_.mask_count; ++index) {
       const ScoreMask& mask = logits_.masks[index];
       if (mask.values.dtype != Dtype::Byte) continue;
-      Pack<uint8_t> bytes[kPacks];
-      load_visible(mask.values, bytes);
-      uint32_t truths = 0;
-      team_.for_each_pack(
-          [&](int pack, int) { truths |= nonzero_bits(bytes[pack]) * bit(pack, 0); });
-      hidden |= mask.hides ? truths : ~truths;
+      hidden |= truths(mask.values, team_, visible_packs_) ^ (mask.hides ? 0 : ~0U);
     }
     return hidden;
   }
@@ -130,8 +128,9 @@ class ChunkLogits {
   Span visible_packs_;
 };
 
+// Forward has the fewest bytes in flight for each thread, so it needs the most threads resident.
 template <class S, class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads, 1) void softmax_dropout_forward(
+__global__ __maxnreg__(Team::kIsOneChunk ? 80 : 128) void softmax_dropout_forward(
     const __grid_constant__ SoftmaxDropoutForward params) {
   using W = Wide<T>;
   constexpr int kPacks = Team::kPacks;
@@ -156,7 +155,7 @@ __global__ __launch_bounds__(kMaxTeamThreads, 1) void softmax_dropout_forward(
     team.for_each_pack([&](int pack, int) {
       for (const W weight : weights[pack].elements) chunk_sum += weight;
     });
-    if (largest != largest_before) sum *= fast_exp(largest_before - shift);
+    if (team.is_long() && largest != largest_before) sum *= fast_exp(largest_before - shift);
     sum += chunk_sum;
   });
   sum = team.sum(sum);
@@ -201,13 +200,13 @@ __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
   const Team team(params, blockIdx.x);
   const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
 
-  // P, and P times the gradient that reaches it through the dropout.
+  // P is p * inverse_sum, and `weighted` is P times the gradient that comes through the dropout.
   Values<W> p[kPacks], weighted[kPacks];
+  W inverse_sum = 1;
   const auto load = [&](Span chunk, bool writes_out) {
     const ChunkLogits<S, T, Team> logits(params.logits, team, chunk, visible_cols);
     Pack<S> grad_out[kPacks];
     logits.load_visible(params.grad_out, grad_out);
-    W inverse_sum = 1;
     if (params.probabilities) {
       Pack<T> stored[kPacks];
       team.load(params.probabilities, chunk, stored);
@@ -223,7 +222,6 @@ __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
       const auto factors = dropout.factors(pack, inverse_sum);
       const auto dropped = generate([&](int i) { return p[pack][i] * factors[i]; });
       if (writes_out) team.template part_of<T>(params.out, chunk).store(col, dropped);
-      p[pack] = generate([&](int i) { return p[pack][i] * inverse_sum; });
       // A hidden column has no gradient, even if the one that comes in is not finite.
       weighted[pack] =
           generate([&](int i) { return p[pack][i] == 0 ? 0 : dropped[i] * grad_out[pack][i]; });
@@ -239,7 +237,7 @@ __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
     });
     dot += chunk_dot;
   });
-  dot = team.sum(dot);
+  dot = team.sum(dot) * inverse_sum;
 
   const auto scale = static_cast<W>(params.logits.scale);
   team.for_each_chunk([&](Span chunk) {
@@ -263,15 +261,21 @@ Status choose_kernel(const Params& params, Dtype scores, Dtype probabilities, St
                      const Operands&... others) {
   const Logits& logits = params.logits;
   return dispatch(probabilities, [&]<class T> {
-    // In any but a usual team, a thread has the registers for only half as many 16-bit scores.
-    using AnyTeam = Team<kPacksPerThread<Wide<T>>, false>;
+    // In a team for any row, a thread has the registers for only half as many 16-bit scores.
+    using AnyTeam = Team<kPacksPerThread<Wide<T>>, RowKind::Any>;
     if constexpr (sizeof(T) == 2) {
-      using UsualTeam = Team<kPacksPerThread<T>, true>;
+      const auto starts = [&]<RowKind kKind> {
+        using ShortTeam = Team<kPacksPerThread<T>, kKind>;
+        const bool takes =
+            ShortTeam::takes(params.cols, logits.scores, logits.masks[0].values,
+                             logits.masks[1].values, params.dropout.stored, others...);
+        if (takes) start.template operator()<T, T, ShortTeam>();
+        return takes;
+      };
       if (scores == probabilities) {
-        return UsualTeam::takes(params.cols, logits.scores, logits.masks[0].values,
-                                logits.masks[1].values, params.dropout.stored, others...)
-                   ? start.template operator()<T, T, UsualTeam>()
-                   : start.template operator()<T, T, AnyTeam>();
+        if (starts.template operator()<RowKind::Aligned>()) return;
+        if (starts.template operator()<RowKind::Interleaved>()) return;
+        return start.template operator()<T, T, AnyTeam>();
       }
     }
     start.template operator()<Wide<T>, T, AnyTeam>();

@@ -1,6 +1,6 @@
 // The division of work for kernels that sum along a row.
 //
-// A team of blockDim.x threads shares a row, from one thread to a whole block, and a block holds
+// A team of blockDim.x threads shares a row, from two threads to a whole block, and a block holds
 // blockDim.y teams. The team keeps a chunk of its row in registers. Most rows are one chunk and are
 // read once; a longer row is read again for each sweep over it.
 #pragma once
@@ -28,23 +28,33 @@ constexpr int kPacksPerThread = 64 / Pack<T>::kBytes;
 
 inline dim3 team_block(int64_t cols, int packs_per_thread) {
   const auto wanted = static_cast<unsigned>(
-      std::min<int64_t>(ceil_div(cols, kPack * packs_per_thread), kMaxTeamThreads));
+      std::clamp<int64_t>(ceil_div(cols, kPack * packs_per_thread), 2, kMaxTeamThreads));
   const unsigned threads = wanted < kWarp ? std::bit_ceil(wanted) : ceil_div(wanted, kWarp) * kWarp;
   return {threads, std::max(1U, kSharedBlockThreads / threads)};
 }
 
-// A usual team is given only aligned rows of whole packs that fit in one chunk. Its kernel has no
-// loops and no calls, and so far fewer instructions and registers.
-template <int kPacksEach, bool kIsUsual>
+// The rows that a team is given. All but `Any` fit in one chunk, so their kernels have no loops and
+// no calls, and far fewer instructions and registers.
+enum class RowKind {
+  Any,
+  Aligned,      // and of whole packs
+  Interleaved,  // dense, and long enough for eight threads; see InterleavedRow
+};
+
+template <int kPacksEach, RowKind kKind>
 class Team {
  public:
   static constexpr int kPacks = kPacksEach;
-  static constexpr bool kAligned = kIsUsual;
+  static constexpr bool kIsOneChunk = kKind != RowKind::Any;
+  static constexpr bool kAligned = kKind == RowKind::Aligned;
+  static constexpr bool kInterleaved = kKind == RowKind::Interleaved;
 
   template <class... Operands>
   static bool takes(int64_t cols, const Operands&... operands) {
-    const bool fits = cols % kPack == 0 && cols <= kMaxTeamThreads * kPacks * kPack;
-    return !kIsUsual || (fits && are_aligned(operands...));
+    static_assert(kIsOneChunk);
+    if (cols > kMaxTeamThreads * kPacks * kPack) return false;
+    return kAligned ? cols % kPack == 0 && are_aligned(operands...)
+                    : team_block(cols, kPacks).x >= kPack && are_dense(operands...);
   }
 
   // One team to a row. A block covers at least 32 elements, so the grid's x dimension is enough.
@@ -62,14 +72,19 @@ class Team {
   __device__ Team(const Params& params, int64_t group)
       : row(group * blockDim.y + threadIdx.y), has_row(row < params.rows), cols_(params.cols) {
     if (!has_row) row = 0;
+    only_chunk_cols_ = has_row ? cols_ : 0;
   }
 
-  __device__ bool is_leader() const { return threadIdx.x == 0 && has_row; }
-  __device__ bool is_long() const { return !kIsUsual && cols_ > chunk_cols(); }
+  // Short kernels ask the columns, which frees the two registers behind has_row.
+  __device__ bool is_leader() const {
+    return threadIdx.x == 0 && (kIsOneChunk ? only_chunk_cols_ > 0 : has_row);
+  }
+
+  __device__ bool is_long() const { return !kIsOneChunk && cols_ > chunk_cols(); }
 
   template <class T, class Void>
-  __device__ Row<T, kAligned> part_of(const BasicRows<Void>& rows, Span chunk) const {
-    return {rows, row, chunk};
+  __device__ auto part_of(const BasicRows<Void>& rows, Span chunk) const {
+    return std::conditional_t<kInterleaved, InterleavedRow<T>, Row<T, kAligned>>(rows, row, chunk);
   }
 
   // Calls body(chunk). The chunks of a team with no row have no columns.
@@ -78,15 +93,21 @@ class Team {
     int64_t first = 0;
 #pragma unroll 1
     do {
-      const int cols = kIsUsual ? cols_ : cols_before(cols_, first, chunk_cols());
-      body(Span{first, has_row ? cols : 0});
+      body(chunk_at(first));
       first += chunk_cols();
-    } while (!kIsUsual && first < cols_);
+    } while (!kIsOneChunk && first < cols_);
   }
 
-  // Where one of this thread's packs lies in a chunk. Neighbouring threads get neighbouring packs.
+  // Where one of this thread's packs starts in a chunk. Neighbouring threads get neighbouring
+  // packs, or else each eight threads interleave theirs in a stretch of their own.
   __device__ static int col(int pack) {
-    return (pack * blockDim.x + threadIdx.x) * kPack;
+    if (!kInterleaved) return (pack * blockDim.x + threadIdx.x) * kPack;
+    return (threadIdx.x / kPack * kPacks + pack) * kPack * kPack + threadIdx.x % kPack;
+  }
+
+  // How many elements of the pack at `col` lie before the column `end`.
+  __device__ static int elements_before(int end, int col) {
+    return kInterleaved ? cols_before((end - col + kPack - 1) / kPack, 0) : cols_before(end, col);
   }
 
   // Calls body(pack, col) for each of them.
@@ -103,6 +124,12 @@ class Team {
     for_each_pack([&](int pack, int col) { packs[pack] = source.load(col); });
   }
 
+  template <class T>
+  __device__ __forceinline__ void prefetch(const ConstRows& rows) const {
+    const auto source = part_of<T>(rows, chunk_at(0));
+    for_each_pack([&](int, int col) { source.prefetch(col); });
+  }
+
   template <class W>
   __device__ W sum(W value) const {
     return reduce(value, W{0}, [](W a, W b) { return a + b; });
@@ -117,6 +144,11 @@ class Team {
  private:
   __device__ static int chunk_cols() {
     return blockDim.x * kPacks * kPack;
+  }
+
+  __device__ Span chunk_at(int64_t first) const {
+    if (kIsOneChunk) return {0, only_chunk_cols_};
+    return {first, has_row ? cols_before(cols_, first, chunk_cols()) : 0};
   }
 
   // Every thread of the team gets the same bits.
@@ -146,14 +178,17 @@ class Team {
   }
 
   int64_t cols_;
+  int only_chunk_cols_;
 };
 
 // Calls start.operator()<Team>(). Wider types leave time enough for the checks of any team.
 template <class T, int kPacks, class Start, class... Operands>
 void choose_team(Start start, int64_t cols, const Operands&... operands) {
-  using UsualTeam = Team<kPacks, sizeof(T) == 2>;
-  if (UsualTeam::takes(cols, operands...)) return start.template operator()<UsualTeam>();
-  start.template operator()<Team<kPacks, false>>();
+  if constexpr (sizeof(T) == 2) {
+    using AlignedTeam = Team<kPacks, RowKind::Aligned>;
+    if (AlignedTeam::takes(cols, operands...)) return start.template operator()<AlignedTeam>();
+  }
+  start.template operator()<Team<kPacks, RowKind::Any>>();
 }
 
 }  // namespace torch_ext::cuda

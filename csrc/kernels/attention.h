@@ -98,6 +98,9 @@ struct AttentionBackward {
   AttentionProblem problem;
   Heads grad_out;
   HeadGradient grad_query, grad_key, grad_value;
+  // Optional; fp32, with a column for each key, no alignment, and stride 0 where a mask broadcasts.
+  // The logits' gradient is added to it, with atomics.
+  Heads grad_mask;
 
   int query_tiles;    // of QueryTerms::kQueries
   QueryTerms* terms;  // scratch; [batch, heads, query_tiles]

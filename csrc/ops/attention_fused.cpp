@@ -142,7 +142,13 @@ const char* fused_obstacle(const Call& call, const Attention& attention,
       !std::isnormal(scale) || scale < 0) {
     return "the fused kernels need a positive scale";
   }
-  if (std::ranges::any_of(gradients.masks, &Tensor::defined)) return "a mask needs a gradient";
+  for (const Tensor& grad : gradients.masks) {
+    if (!grad.defined()) continue;
+    if (grad.size(2) == 1 || grad.size(3) == 1)
+      return "a mask of one query or one key needs a gradient";
+    if (at::globalContext().deterministicAlgorithms())
+      return "a mask needs a gradient, which the fused kernels add up in no fixed order";
+  }
   if (!fits_32_bits(attention)) return "there are too many tiles for the fused kernels";
   return nullptr;
 }
@@ -166,6 +172,11 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
       .grad_key = {describe(gradients.key), describe(gradients.row_sums[1])},
       .grad_value = {describe(gradients.value), describe(gradients.row_sums[2])},
       .query_tiles = static_cast<int>(ceil_div(problem.queries, QueryTerms::kQueries))};
+  for (const Tensor& grad : gradients.masks) {
+    if (!grad.defined()) continue;
+    params.grad_mask = describe(
+        grad.zero_().expand({problem.batch, problem.heads, problem.queries, problem.keys}));
+  }
   if (at::globalContext().deterministicAlgorithms()) {
     const int64_t to_fill_gpu =
         ceil_div(problem.multiprocessors, problem.batch * problem.key_heads);

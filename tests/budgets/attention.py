@@ -9,15 +9,19 @@ from torch_ext import functional
 LENGTH = 512
 
 
-def core(backward=False, head_size=64, p=0.0):
+def core(backward=False, head_size=64, p=0.0, bias=None):
     qkv = [randn(1, 1, LENGTH, head_size) for _ in range(3)]
 
     def attend():
-        return functional.scaled_dot_product_attention(*qkv, dropout_p=p)
+        return functional.scaled_dot_product_attention(*qkv, bias, p)
 
     work = one_pass(attend, qkv, backward)
     # The main backward kernel reads four tensors and writes two.
     return Work(work.run, work.inputs, LENGTH**2, (6 if backward else 4) * qkv[0].nbytes)
+
+
+def learned_bias():
+    return core(backward=True, p=0.1, bias=randn(1, 1, LENGTH, LENGTH).requires_grad_())
 
 
 def survey():

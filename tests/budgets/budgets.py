@@ -16,6 +16,9 @@ COUNTS: list[Counts] = []
 # Row kernels
 
 WIDE_ACCESSES = (r"LDG.*\.128", r"STG.*\.128")
+NARROW_ACCESSES = (r"LDG.*\.U16", r"STG.*\.U16")
+ALIGNED, INTERLEAVED = r".*RowKind\)1", r".*RowKind\)2"
+SHORT_ROWS = "A thread loads only 64 bytes, so six blocks must be resident to keep memory busy."
 ELEMENTWISE = "One pack to a thread, so only many resident threads keep enough loads in flight."
 TEAM = "A team has up to 512 threads, and shares memory only to add its warps' sums."
 SHARES = "A team has up to 512 threads. Shared memory stages dgamma, and holds HiFloat8's table."
@@ -23,10 +26,10 @@ SHARES = "A team has up to 512 threads. Shared memory stages dgamma, and holds H
 CODE += [
     Code(
         kernel=r"^(swiglu|dropout_add|dequantise|rms_norm|layer_norm|softmax|lstm_cell)\w*<double",
-        registers=176,
+        registers=168,
         shared_bytes=9216,
         stack_bytes=32,
-        spill_bytes=96,
+        spill_bytes=40,
         why="fp64 is there to check gradients, and may spill a little.",
     ),
     Code(kernel="^swiglu_forward", registers=40, has=WIDE_ACCESSES, why=ELEMENTWISE),
@@ -46,7 +49,16 @@ CODE += [
     ),
     Code(kernel="^rms_norm_forward", registers=64, shared_bytes=64, has=WIDE_ACCESSES, why=TEAM),
     Code(kernel="^layer_norm_forward", registers=96, shared_bytes=64, has=WIDE_ACCESSES, why=TEAM),
-    Code(kernel="^softmax_dropout", registers=128, shared_bytes=128, has=WIDE_ACCESSES, why=TEAM),
+    *(
+        Code(kernel=f"^softmax_dropout_{name}", registers=most, shared_bytes=128, has=has, why=why)
+        for name, most, has, why in [
+            (f"forward{ALIGNED}", 80, WIDE_ACCESSES, SHORT_ROWS),
+            (f"forward{INTERLEAVED}", 80, NARROW_ACCESSES, SHORT_ROWS),
+            ("forward", 112, WIDE_ACCESSES, TEAM),
+            (f"backward{INTERLEAVED}", 128, NARROW_ACCESSES, TEAM),
+            ("backward", 128, WIDE_ACCESSES, TEAM),
+        ]
+    ),
     Code(
         kernel="^(rms|layer)_norm_backward",
         registers=128,
@@ -67,7 +79,8 @@ def row_kernel(kernel, work, why, *cases, **limits):
 
 
 FLOAT = {"dtype": torch.float32}
-NO_TIME_TO_SPARE = "It is bound by instructions, as most rows of an odd length are misaligned."
+CAUSAL = {"cols": 1024, "causal": True}
+NO_TIME_TO_SPARE = "Rows of an odd length move element by element, and 197 take the time of 256."
 
 COUNTS += [
     *row_kernel(
@@ -77,7 +90,6 @@ COUNTS += [
         ({}, 24.3),
         (FLOAT, 22.2),
         ({"packed": True}, 25.4),
-        traffic=1,
     ),
     *row_kernel(
         "swiglu_backward",
@@ -86,13 +98,12 @@ COUNTS += [
         ({}, 36),
         (FLOAT, 32.7),
         ({"packed": True}, 37),
-        traffic=1,
     ),
     *row_kernel(
         "rms_norm_forward",
         rows.rms_norm,
         "4 bytes leave time for 40 instructions. Each row reads gamma once, from the cache.",
-        ({"cols": 128}, 11.6),
+        ({"cols": 128}, 11.5),
         ({"cols": 1025}, 38.2),
         ({"cols": 7168}, 12.3),
         ({"cols": 16384}, 12.3),
@@ -107,7 +118,7 @@ COUNTS += [
         ({"cols": 1025}, 60),
         ({"cols": 7168}, 24.8),
         ({"cols": 16384}, 24.6),
-        ({"cols": 8192} | FLOAT, 26),
+        ({"cols": 8192} | FLOAT, 25.7),
         other_traffic=0.8,
     ),
     *row_kernel(
@@ -122,55 +133,74 @@ COUNTS += [
     *row_kernel(
         "rms_norm_backward_quantised",
         rows.rms_norm_backward_quant,
-        "The same 50. HiFloat8 is looked up in a table; a row's own scale takes a third sweep.",
+        "The same 50. HiFloat8 is looked up in a table, in whose banks random values meet.",
         ({"cols": 4096, "to": torch_ext.hifloat8}, 48.8),
-        ({"cols": 4096, "rowwise": True}, 46.6),
-        other_traffic=1.45,
+        other_traffic=1.05,
         bank_conflicts=20,
+    ),
+    *row_kernel(
+        "rms_norm_backward_quantised",
+        rows.rms_norm_backward_quant,
+        "The same 50. A row's own scale takes a third sweep.",
+        ({"cols": 4096, "rowwise": True}, 46.5),
+        other_traffic=1.45,
     ),
     *row_kernel(
         "dequantise",
         rows.dequantize,
         "3 bytes leave time for 30. Random codes meet in the table's banks.",
         ({}, 18.4),
-        traffic=1,
         bank_conflicts=70,
     ),
     *row_kernel(
         "softmax_dropout_forward",
         rows.softmax_dropout,
         "4 bytes leave time for 40 instructions. The mask and the key come from the cache.",
-        ({"cols": 128}, 35.7),
-        ({"cols": 512}, 36),
-        ({"cols": 16384}, 37.3),
-        ({"cols": 8192} | FLOAT, 45),
-        ({"cols": 1024, "causal": True}, 31),
+        ({"cols": 128}, 32.7),
+        ({"cols": 512}, 33),
+        ({"cols": 16384}, 34.3),
+        ({"cols": 8192} | FLOAT, 44),
         other_traffic=0.33,
     ),
     *row_kernel(
         "softmax_dropout_backward",
         rows.softmax_dropout,
         "6 bytes leave time for 60 instructions. The mask and the key come from the cache.",
-        ({"cols": 128}, 43.4),
-        ({"cols": 512}, 43.5),
-        ({"cols": 16384}, 44.3),
-        ({"cols": 8192} | FLOAT, 52),
-        ({"cols": 1024, "causal": True}, 38.5),
+        ({"cols": 128}, 39.5),
+        ({"cols": 512}, 39.6),
+        ({"cols": 16384}, 40.4),
+        ({"cols": 8192} | FLOAT, 49.2),
         other_traffic=0.26,
     ),
     *row_kernel(
         "softmax_dropout_forward",
         rows.softmax_dropout,
+        "3 bytes leave time for 30 instructions. The diagonal is read in whole packs.",
+        (CAUSAL, 29.2),
+        traffic=1.005,
+        other_traffic=0.09,
+    ),
+    *row_kernel(
+        "softmax_dropout_backward",
+        rows.softmax_dropout,
+        "4 bytes leave time for 40 instructions. The diagonal is read in whole packs.",
+        (CAUSAL, 36),
+        traffic=1.005,
+        other_traffic=0.13,
+    ),
+    *row_kernel(
+        "softmax_dropout_forward",
+        rows.softmax_dropout,
         NO_TIME_TO_SPARE,
-        ({"cols": 197}, 74),
-        other_traffic=0.43,
+        ({"cols": 197}, 62.3),
+        other_traffic=0.35,
     ),
     *row_kernel(
         "softmax_dropout_backward",
         rows.softmax_dropout,
         NO_TIME_TO_SPARE,
-        ({"cols": 197}, 89),
-        other_traffic=0.39,
+        ({"cols": 197}, 77.8),
+        other_traffic=0.29,
     ),
     *row_kernel(
         "layer_norm_forward",
@@ -222,7 +252,7 @@ CODE += [
     ),
     Code(
         kernel="^attention_grad_query",
-        registers=128,
+        registers=104,
         has=[r"STG.*\.128"],
         why="A thread has its whole part of 16 rows in flight.",
     ),
@@ -249,23 +279,31 @@ def attention_pass(gpu, backward, head_size, p, instructions, traffic, other_tra
 
 
 COUNTS += [
-    attention_pass("h100", False, 64, 0.0, 9.7, 2.5, 0.02),
-    attention_pass("h100", False, 64, 0.1, 19.2, 2.5, 0.05),
-    attention_pass("h100", False, 128, 0.0, 11.4, 2.5, 0.01),
+    attention_pass("h100", False, 64, 0.0, 9.6, 2.5, 0.02),
+    attention_pass("h100", False, 64, 0.1, 18.9, 2.5, 0.05),
+    attention_pass("h100", False, 128, 0.0, 11.1, 2.5, 0.01),
     attention_pass("h100", True, 64, 0.0, 17.6, 2, 1.45),
-    attention_pass("h100", True, 64, 0.1, 29.3, 2, 1.45),
+    attention_pass("h100", True, 64, 0.1, 29, 2, 1.45),
     attention_pass("h100", True, 128, 0.0, 21.1, 2, 1.4),
     attention_pass("a100", False, 64, 0.0, 13.9, 2.5, 0.02),
-    attention_pass("a100", False, 64, 0.1, 23.7, 2.5, 0.04),
-    attention_pass("a100", False, 128, 0.0, 24.1, 2.5, 0.01),
+    attention_pass("a100", False, 64, 0.1, 23.5, 2.5, 0.04),
+    attention_pass("a100", False, 128, 0.0, 24, 2.5, 0.01),
     attention_pass("a100", True, 64, 0.0, 29.2, 2, 1.45),
     attention_pass("a100", True, 64, 0.1, 41, 2, 1.6),
     attention_pass("a100", True, 128, 0.0, 54.4, 3.34, 2.8),
     Counts(
+        kernel="^attention_backward",
+        work=attention.learned_bias,
+        instructions=53,
+        traffic=2,
+        other_traffic=5.5,
+        why="Besides, each score reads its bias, and is added once to the fp32 gradient of that.",
+    ),
+    Counts(
         kernel="^attention_survey_masks",
         work=attention.survey,
         instructions=25,
-        other_traffic=0.001,
+        other_traffic=0.0003,
         why="It reads a mask once for all the heads that share it.",
     ),
 ]
@@ -276,7 +314,7 @@ COUNTS += [
 CODE += [
     Code(
         kernel="^grouped_plan",
-        registers=64,
+        registers=40,
         shared_bytes=16,
         why="One block of 1,024 threads.",
     ),
@@ -298,7 +336,7 @@ CODE += [
     Code(
         kernel="^grouped_(wgmma|mma_sync)",
         architectures=[number for number in range(75, 130) if number != 90],
-        registers=24,
+        registers=8,
         why="Where the instructions do not exist, the kernel only traps.",
     ),
 ]
@@ -311,10 +349,13 @@ COUNTS += [
         gpu=gpu,
         instructions=instructions,
         traffic=traffic,
-        other_traffic=0.02,
+        other_traffic=strips,
         why=f"{GROUPED} The list of strips is the other traffic.",
     )
-    for gpu, instructions, traffic in [("h100", 10.5, 2.1), ("a100", 29.5, 2.5)]
+    for gpu, instructions, traffic, strips in [
+        ("h100", 10.4, 2.1, 0.005),
+        ("a100", 29.5, 2.5, 0.017),
+    ]
     for transposed in (False, True)
 ]
 COUNTS += [
@@ -324,7 +365,6 @@ COUNTS += [
         of={"offset": offset},
         gpu=gpu,
         instructions=instructions,
-        traffic=1,
         other_traffic=operands,
         why=f"{GROUPED} Each element of grad is added to once.",
     )
@@ -367,7 +407,6 @@ COUNTS += [
         why="W_hh is read once, and a step has three barriers and no mma on padding. The other "
         "traffic is the history, and the message, which each of 16 blocks reads from L2.",
         instructions=instructions,
-        traffic=1,
         other_traffic=other_traffic,
         opcodes={"mma": 16, "bar": 48 / batch},
     )

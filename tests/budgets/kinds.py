@@ -40,7 +40,7 @@ class Counts:
     of: Mapping[str, object] = field(default_factory=dict)  # the arguments of `work`
     why: str
     instructions: float  # per element, but for moves; a warp's instruction counts 32
-    traffic: float = 1.05  # bytes of the full-size tensors, over the least
+    traffic: float = 1  # bytes of the full-size tensors, over the least
     other_traffic: float = 0  # bytes of weights, masks and partial sums, over that same least
     bank_conflicts: float = 0  # extra passes over shared memory, per 1,000 elements
     shared_bytes: int | None = None  # of a block

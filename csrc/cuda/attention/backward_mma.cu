@@ -8,13 +8,19 @@
 #include "cuda/attention/launch.cuh"
 #include "cuda/attention/warp_product.cuh"
 
+// For heads of up to 64.
+#ifndef TORCH_EXT_TUNE_ATTENTION_MMA_BACKWARD_KEYS
+#define TORCH_EXT_TUNE_ATTENTION_MMA_BACKWARD_KEYS 128  // sweep: 64
+#endif
+
 namespace torch_ext::cuda::attention {
 namespace {
 
 // Both shapes fit the 99 KB of the smaller GPUs.
 template <class T, int kSize>
 struct Storage {
-  static constexpr int kKeys = kSize == 64 ? 128 : 64, kStages = kSize == 64 ? 2 : 1;
+  static constexpr int kKeys = kSize == 64 ? TORCH_EXT_TUNE_ATTENTION_MMA_BACKWARD_KEYS : 64;
+  static constexpr int kStages = kSize == 64 ? 2 : 1;
   static constexpr int kThreads = kKeys / 16 * kWarp;
 
   Tile<T, kKeys, kSize> key, value;
@@ -91,10 +97,9 @@ __device__ __forceinline__ void run_key_tile(const AttentionBackward& params, co
       multiply<T, kSize, false>(p, from_rows(shared.key, row), shared.query[stage], first);
       to_probabilities<T, kSize>(p[0], first, problem, shared.terms[stage], tile, kind, key);
       multiply<T, kSize, false>(grad, from_rows(shared.value, row), shared.grad_out[stage], first);
-      to_score_gradients(p[0], grad[0], first, shared.terms[stage], dropout, drawn);
-
       LeftOperand<kAtOnce> dropped[1], grad_scores[1];
-      narrow<T>(p[0], dropped[0]);
+      to_score_gradients<T>(p[0], grad[0], first, shared.terms[stage], dropout, drawn, dropped[0]);
+      add_grad_mask(grad[0], first, params, tile, key);
       narrow<T>(grad[0], grad_scores[0]);
       share_rows(shared.grad_scores, grad_scores[0], row, first);
       multiply<T, kAtOnce, true>(grad_value, from_registers(dropped), shared.grad_out[stage], 0,

@@ -122,11 +122,12 @@ __device__ __forceinline__ void add_grad_query(const QuerySums<kSize>& sums,
 // A warp's part of one tile of queries. Returns whether more follow for these keys.
 template <class T, int kSize>
 __device__ __forceinline__ bool consume_tile(Storage<T, kSize>& shared,
-                                             const AttentionProblem& problem,
+                                             const AttentionBackward& params,
                                              const FragmentDropout& dropout, int warp, int key,
                                              uint32_t key_stage, uint32_t turn,
                                              Accumulator<kSize>& grad_key,
                                              Accumulator<kSize>& grad_value) {
+  const AttentionProblem& problem = params.problem;
   const int consumer = warp / 4;
   const uint32_t stage = shared.queries.stage(turn);
   const QueryNote& note = shared.queries.receive(turn);
@@ -142,12 +143,12 @@ __device__ __forceinline__ bool consume_tile(Storage<T, kSize>& shared,
                              key);
   ptx::wgmma_wait();
   ptx::pin(grad);
-  to_score_gradients(p, grad, 0, shared.terms[stage], dropout, drawn);
+  LeftOperand<kTileQueries> dropped, grad_scores;
+  to_score_gradients<T>(p, grad, 0, shared.terms[stage], dropout, drawn, dropped);
+  add_grad_mask(grad, 0, params, note.tile, key);
+  narrow<T>(grad, grad_scores);
 
   // dV and dK, while dS goes to shared memory.
-  LeftOperand<kTileQueries> dropped, grad_scores;
-  narrow<T>(p, dropped);
-  narrow<T>(grad, grad_scores);
   start_sums(grad_value, dropped, shared.grad_out[stage]);
   auto& exchanged = shared.grad_scores[turn % 2];
   share_rows(exchanged, grad_scores, 16 * warp, 0);
@@ -185,7 +186,7 @@ __device__ __forceinline__ void consume(Storage<T, kSize>& shared, const Attenti
     if (note.work == Work::Finished) return;
     Accumulator<kSize> grad_key = {}, grad_value = {};
     for (bool has_more = note.work == Work::Tiles; has_more; ++turn) {
-      has_more = consume_tile(shared, params.problem, dropout, warp, note.first + 16 * warp,
+      has_more = consume_tile(shared, params, dropout, warp, note.first + 16 * warp,
                               shared.keys.stage(key_turn), turn, grad_key, grad_value);
     }
     const KeyNote finished = note;
@@ -201,7 +202,7 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void attention_backward_wgm
     const __grid_constant__ AttentionBackward params, const __grid_constant__ BackwardMaps maps) {
 #if TORCH_EXT_HAS_WGMMA
   auto& shared = shared_storage<Storage<T, kSize>>();
-  specialise<kSize>(
+  specialise<kProducerRegisters<kSize>>(
       shared, [&] { produce(shared, params, maps); },
       [&](int warp) { consume(shared, params, warp); });
 #else

@@ -7,19 +7,22 @@
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/attention/warp_product.cuh"
 
+#ifndef TORCH_EXT_TUNE_ATTENTION_MMA_QUERIES
+#define TORCH_EXT_TUNE_ATTENTION_MMA_QUERIES 128  // sweep: 64
+#endif
 // For heads of up to 64.
-#ifndef TORCH_EXT_TUNE_ATTENTION_FRAGMENTS
-#define TORCH_EXT_TUNE_ATTENTION_FRAGMENTS 2  // sweep: 1
+#ifndef TORCH_EXT_TUNE_ATTENTION_MMA_FRAGMENTS
+#define TORCH_EXT_TUNE_ATTENTION_MMA_FRAGMENTS 2  // sweep: 1
 #endif
 
 namespace torch_ext::cuda::attention {
 namespace {
 
-constexpr int kQueries = 128, kKeys = 64;
+constexpr int kQueries = TORCH_EXT_TUNE_ATTENTION_MMA_QUERIES, kKeys = 64;
 
 // Where registers allow, a warp takes two fragments of queries, which halves its loads of K and V.
 template <int kSize>
-constexpr int kFragments = kSize == 64 ? TORCH_EXT_TUNE_ATTENTION_FRAGMENTS : 1;
+constexpr int kFragments = kSize == 64 ? TORCH_EXT_TUNE_ATTENTION_MMA_FRAGMENTS : 1;
 
 template <int kSize>
 constexpr int kThreads = kQueries / (16 * kFragments<kSize>)*kWarp;

@@ -9,6 +9,12 @@
 #include "cuda/attention/online_softmax.cuh"
 #include "cuda/attention/warpgroups.cuh"
 
+#ifndef TORCH_EXT_TUNE_ATTENTION_FORWARD_KEYS
+#define TORCH_EXT_TUNE_ATTENTION_FORWARD_KEYS 128  // sweep: 64
+#endif
+#ifndef TORCH_EXT_TUNE_ATTENTION_FORWARD_TAKES_TURNS
+#define TORCH_EXT_TUNE_ATTENTION_FORWARD_TAKES_TURNS 0  // sweep: 1
+#endif
 // For heads of up to 64.
 #ifndef TORCH_EXT_TUNE_ATTENTION_FORWARD_STAGES
 #define TORCH_EXT_TUNE_ATTENTION_FORWARD_STAGES 2  // sweep: 3 4
@@ -22,7 +28,34 @@ struct ForwardMaps {
 
 namespace {
 
-constexpr int kQueries = 64 * kConsumers, kKeys = 128;
+constexpr int kQueries = 64 * kConsumers, kKeys = TORCH_EXT_TUNE_ATTENTION_FORWARD_KEYS;
+
+// Makes the two consumers start their products in turn, so that one's softmax meets the other's
+// products. Each waits at a barrier of its own, at which the other arrives.
+class Baton {
+ public:
+  __device__ explicit Baton(int consumer) : consumer_(consumer) {
+    if (consumer == 1) pass();
+  }
+
+  // The last pass is taken too, so that no barrier is left half full.
+  __device__ ~Baton() {
+    if (consumer_ == 0) take();
+  }
+
+  __device__ void take() const {
+    if (kIsUsed) ptx::sync_threads(1 + consumer_, kConsumers * kWarpgroup);
+  }
+
+  __device__ void pass() const {
+    if (kIsUsed) ptx::arrive_threads(2 - consumer_, kConsumers * kWarpgroup);
+  }
+
+ private:
+  static constexpr bool kIsUsed = TORCH_EXT_TUNE_ATTENTION_FORWARD_TAKES_TURNS;
+
+  const int consumer_;
+};
 
 struct QueryNote {
   Head head;
@@ -96,6 +129,7 @@ template <class T, int kSize>
 __device__ __forceinline__ void consume(Storage<T, kSize>& shared, const AttentionProblem& problem,
                                         int warp) {
   const FragmentDropout dropout(problem.dropout);
+  const Baton baton(warp / 4);
   for (uint32_t query_turn = 0, turn = 0;; ++query_turn) {
     const QueryNote& item = shared.queries.receive(query_turn);
     if (item.work == Work::Finished) return;
@@ -108,6 +142,7 @@ __device__ __forceinline__ void consume(Storage<T, kSize>& shared, const Attenti
 
     const auto start_next_scores = [&] {
       keys = shared.keys.receive(turn);
+      baton.take();
       start_scores(scores, shared.query[query_turn % shared.kStages], warp / 4 * 64,
                    shared.key[turn % shared.kStages]);
     };
@@ -116,12 +151,14 @@ __device__ __forceinline__ void consume(Storage<T, kSize>& shared, const Attenti
       start_sums(out, weights, shared.value[(turn - 1) % shared.kStages]);
     };
     const auto finish_scores = [&]<int kPending> {
+      baton.pass();
       const auto decisions = softmax.draw(dropout, queries(), keys.first);
       ptx::wgmma_wait<kPending>();
       ptx::pin(scores);
       shared.keys.release(turn);
       softmax.weigh(scores, queries(), keys.kind & ~kEndsItem, keys.first, dropout, decisions);
     };
+    // Only the branch for dropout keeps ptxas from hoisting this wait above the exponentials.
     const auto finish_values = [&] {
       ptx::wgmma_wait();
       ptx::pin(out);
@@ -157,7 +194,7 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void attention_forward_wgmm
     const __grid_constant__ AttentionProblem problem, const __grid_constant__ ForwardMaps maps) {
 #if TORCH_EXT_HAS_WGMMA
   auto& shared = shared_storage<Storage<T, kSize>>();
-  specialise<kSize>(
+  specialise<kProducerRegisters<kSize>>(
       shared, [&] { produce(shared, problem, maps); },
       [&](int warp) { consume(shared, problem, warp); });
 #else

@@ -52,29 +52,47 @@ __device__ __forceinline__ void to_probabilities(float (&scores)[kGroups][4], ui
   });
 }
 
-// P becomes P M, and dO V^T becomes dS.
-template <int kGroups>
+// Rounds P M into `dropped`, and turns dO V^T into dS.
+template <class T, int kGroups>
 __device__ __forceinline__ void to_score_gradients(float (&p)[kGroups][4],
                                                    float (&grad)[kGroups][4], uint32_t first,
                                                    const QueryTerms& terms,
-                                                   const FragmentDropout& dropout, uint32_t drawn) {
+                                                   const FragmentDropout& dropout, uint32_t drawn,
+                                                   LeftOperand<8 * kGroups>& dropped) {
   const float* deltas = terms.delta + first;
-  if (!dropout) {
+  if (dropout) {
+    for_each_element(grad, [&](float& value, int group, int i) {
+      const float centre = p[group][i] * term_of(deltas, group, i);
+      if (!FragmentDropout::keeps_transposed(drawn >> first / 2, group, i)) p[group][i] = 0;
+      value = p[group][i] * value - centre;
+    });
+    narrow<T>(p, dropped);  // in each branch, or the other would copy P
+  } else {
     for_each_element(grad, [&](float& value, int group, int i) {
       value = p[group][i] * (value - term_of(deltas, group, i));
     });
-    return;
+    narrow<T>(p, dropped);
   }
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    const FragmentDropout::KeptTransposed kept(drawn, first / 8 + group);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float dropped = kept(i) ? p[group][i] : 0;
-      grad[group][i] = dropped * grad[group][i] - p[group][i] * term_of(deltas, group, i);
-      p[group][i] = dropped;
+}
+
+// Adds dS to a mask's gradient, if one is wanted.
+template <int kGroups>
+__device__ __forceinline__ void add_grad_mask(float (&grad)[kGroups][4], uint32_t first,
+                                              const AttentionBackward& params,
+                                              const QueryTile& tile, int key) {
+  const Heads& target = params.grad_mask;
+  if (target.data == nullptr) return;
+  const AttentionProblem& problem = params.problem;
+  const int own_lane = ptx::fresh_lane(), own_key = key + fragment_row(0, own_lane),
+            own_query = tile.first_query() + first + fragment_col(0, 0, own_lane);
+  float* own = target.row<float>(tile.head.batch, tile.head.index, own_query) + own_key;
+  const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
+  for_each_element(grad, [&](float value, int group, int i) {
+    const int down = i / 2 * 8, across = group * 8 + i % 2;
+    if (down < problem.keys - own_key && across < problem.queries - own_query) {
+      ptx::add(own + across * target.row_stride + down, value * keep_scale);
     }
-  }
+  });
 }
 
 // Puts a warp's dS where the others can read it.
@@ -136,6 +154,37 @@ class QuerySums {
 #endif
 };
 
+// Writes the sums of the first `cols` columns over the first `rows`. At each exchange a lane hands
+// over half of the groups that it still has, so every lane ends with a part of the result.
+template <int kGroups>
+__device__ __forceinline__ void store_column_sums(const float (&values)[kGroups][4], float* target,
+                                                  int rows, int cols) {
+  float sums[2 * kGroups];
+#pragma unroll
+  for (int j = 0; j < 2 * kGroups; ++j) {
+    sums[j] = fragment_row(0) < rows ? values[j / 2][j % 2] : 0;
+    if (fragment_row(2) < rows) sums[j] += values[j / 2][j % 2 + 2];
+  }
+#pragma unroll
+  for (int distance = 16, half = kGroups; distance >= 4; distance /= 2, half /= 2) {
+    const bool is_upper = (lane() & distance) != 0;
+#pragma unroll
+    for (int j = 0; j < kGroups; ++j) {
+      if (j >= half) continue;
+      const float lower = sums[j], upper = sums[j + half];
+      sums[j] =
+          (is_upper ? upper : lower) + __shfl_xor_sync(~0U, is_upper ? lower : upper, distance);
+    }
+  }
+  constexpr int kOwnGroups = kGroups / 8;
+#pragma unroll
+  for (int group = 0; group < kOwnGroups; ++group) {
+    const int col = fragment_col(lane() / 4 * kOwnGroups + group, 0);
+    if (col < cols)
+      *reinterpret_cast<float2*>(target + col) = {sums[2 * group], sums[2 * group + 1]};
+  }
+}
+
 // Scales and writes a warp's 16 rows from `row`, and their sum if a bias wants it.
 template <class T, int kGroups>
 __device__ __forceinline__ void store_gradient(float (&values)[kGroups][4], float factor,
@@ -147,22 +196,8 @@ __device__ __forceinline__ void store_gradient(float (&values)[kGroups][4], floa
   store_rows(values, rows.row<T>(head.batch, head.index, row), rows.row_stride, length - row,
              rows.size);
   if (target.sums.data == nullptr) return;
-
-  float* sums = target.sums.row<float>(head.batch, head.index, row / HeadGradient::kSummedRows) +
-                fragment_col(0, 0);
-  const auto if_real = [&](int group, int i) {
-    return row + fragment_row(i) < length ? values[group][i] : 0;
-  };
-#pragma unroll
-  for (int group = 0; group < kGroups; ++group) {
-    float2 sum{if_real(group, 0) + if_real(group, 2), if_real(group, 1) + if_real(group, 3)};
-#pragma unroll
-    for (int distance = 4; distance < kWarp; distance *= 2) {
-      sum.x += __shfl_xor_sync(~0U, sum.x, distance);
-      sum.y += __shfl_xor_sync(~0U, sum.y, distance);
-    }
-    if (lane() < 4 && group * 8 < rows.size) *reinterpret_cast<float2*>(sums + group * 8) = sum;
-  }
+  float* sums = target.sums.row<float>(head.batch, head.index, row / HeadGradient::kSummedRows);
+  store_column_sums(values, sums, length - row, rows.size);
 }
 
 template <class T, int kGroups>

@@ -12,7 +12,8 @@ namespace torch_ext::cuda::attention {
 
 // What is hidden stays so, whichever score it had.
 __device__ __forceinline__ float add_bias(float logit, float bias) {
-  return fminf(logit, bias) == -kInfinity ? -kInfinity : __fadd_rn(logit, bias);
+  const float lower = fminf(logit, bias), sum = __fadd_rn(logit, bias);
+  return lower == -kInfinity ? lower : sum;
 }
 
 // Calls body(first, bias) with the head's first element. bias(element) is what that adds to a

@@ -73,6 +73,8 @@ class OnlineSoftmax {
       score = ptx::exp2(fmaf(score, factor * kLog2E, shift[i / 2] * -kLog2E));
       sum_[i / 2] += score;
     });
+    // Or the additions may move below the dropout, which then needs a copy of each weight.
+    for (float& sum : sum_) ptx::pin(sum);
 
     if (!dropout) return;
 #pragma unroll

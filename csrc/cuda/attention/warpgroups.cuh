@@ -10,8 +10,11 @@
 
 namespace torch_ext::cuda::attention {
 
-constexpr int kConsumers = 2, kConsumerWarps = 4 * kConsumers;
-constexpr int kSpecialisedThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kConsumerWarps = kConsumers * kWarpgroupWarps;
+
+// Beside the sums of large heads, the consumers need more.
+template <int kSize>
+constexpr int kProducerRegisters = kSize == 64 ? 56 : 40;
 
 // A pipeline whose stages each come with a note, which lasts until the stage is released.
 template <class Note, int kStages>
@@ -56,27 +59,6 @@ __device__ __forceinline__ void for_each_tile(Walk& tiles, uint32_t& turn, Load 
     const TileKind kind = tiles.kind;
     has_more = tiles.next();
     if (lane() == 0) load(index, has_more ? kind : kind | kEndsItem);
-  }
-}
-
-// Runs produce() on one warp and consume(warp) on eight, which get most of the registers.
-template <int kSize, class Shared, class Produce, class Consume>
-__device__ __forceinline__ void specialise(Shared& shared, Produce produce, Consume consume) {
-  constexpr int kRegistersAtLaunch = 65536 / kSpecialisedThreads / 8 * 8;
-  constexpr int kProducerRegisters = kSize == 64 ? 56 : 40;
-  if (threadIdx.x == 0) {
-    shared.init_pipelines();
-    ptx::fence_async_proxy();
-  }
-  __syncthreads();
-  const int own_warp = warp();
-  if (own_warp < 4) {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (own_warp == 0) produce();
-  } else {
-    ptx::grow_registers<((1 + kConsumers) * kRegistersAtLaunch - kProducerRegisters) /
-                        kConsumers>();
-    consume(own_warp - 4);
   }
 }
 

@@ -28,16 +28,11 @@ namespace {
 
 constexpr int kCols = TORCH_EXT_TUNE_GROUPED_MATMUL_COLS, kSharedBytes = 227 * 1024;
 constexpr int kBandStride = 64, kBands = Strip::kMaxRows / kBandStride;
-constexpr int kConsumers = 2, kConsumerWarps = kWarpgroup / kWarp;
-constexpr int kThreads = (1 + kConsumers) * kWarpgroup;
+constexpr int kProducerRegisters = 24;
 
 // The result passes through L2 once, and must not push out the operands that the next tiles share.
 [[maybe_unused]] constexpr auto kEviction =
     TORCH_EXT_TUNE_GROUPED_MATMUL_EVICTS_FIRST ? ptx::Eviction::First : ptx::Eviction::Normal;
-
-// Together these are the 168 that each thread of the block starts with.
-constexpr int kProducerRegisters = 24, kConsumerRegisters = 240;
-static_assert(kProducerRegisters + kConsumers * kConsumerRegisters == (1 + kConsumers) * 168);
 
 template <class T, GroupedForm kForm>
 using WarpSums = Sums<T, kForm, kBands, kBandStride, kCols>;
@@ -58,15 +53,21 @@ struct Storage {
                                      ? TORCH_EXT_TUNE_GROUPED_MATMUL_REDUCE_STAGES
                                      : TORCH_EXT_TUNE_GROUPED_MATMUL_STAGES;
   static constexpr int kSpareBytes = kSharedBytes - kStages * sizeof(Stage<T, kForm, kCols>);
-  static constexpr int kSlabs = kSpareBytes / (kConsumers * kConsumerWarps * sizeof(Slab));
+  static constexpr int kSlabs = kSpareBytes / (kConsumers * kWarpgroupWarps * sizeof(Slab));
   static_assert(kStages >= 2 && kSlabs >= 1);
 
   Stage<T, kForm, kCols> stages[kStages];
-  Slab slabs[kConsumers * kConsumerWarps][kSlabs];
+  Slab slabs[kConsumers * kWarpgroupWarps][kSlabs];
   Assignment assignments[kConsumers];
   Pipeline<kStages> steps;
   Pipeline<kConsumers> jobs;
   ptx::Mbarrier has_multiplied[kConsumers];
+
+  __device__ void init_pipelines() {
+    steps.init(kWarpgroupWarps);
+    jobs.init(kWarpgroupWarps);
+    for (auto& barrier : has_multiplied) barrier.init(kWarpgroupWarps);
+  }
 };
 
 __host__ __device__ bool leaves_by_tma(const GroupedProduct& p) {
@@ -129,6 +130,7 @@ __device__ __forceinline__ void load_step(Stage<T, kForm, kCols>& stage, ptx::Mb
 template <class T, GroupedForm kForm>
 __device__ __forceinline__ void produce(Storage<T, kForm>& shared, const GroupedWork& work,
                                         const Maps& maps) {
+  if (threadIdx.x != 0) return;
   uint32_t jobs = 0, turn = 0;
   const auto assign = [&](const Job& job) {
     shared.jobs.produce(jobs++, 0, [&](int slot) { shared.assignments[slot] = {job, turn}; });
@@ -215,14 +217,14 @@ __device__ __forceinline__ void send(const WarpSums<T, kForm>& sums, const Job& 
 template <class T, GroupedForm kForm>
 __device__ __forceinline__ void consume(Storage<T, kForm>& shared, const GroupedProduct& p,
                                         const Maps& maps, uint32_t own_warp) {
-  const uint32_t consumer = own_warp / kConsumerWarps;
+  const uint32_t consumer = own_warp / kWarpgroupWarps;
   uint32_t sent = 0;
   for (uint32_t jobs = consumer;; jobs += kConsumers) {
     shared.jobs.wait(jobs);
     const Assignment assignment = shared.assignments[consumer];
     shared.jobs.release(jobs);
     if (!assignment.job) break;
-    const Job job = assignment.job.from(own_warp % kConsumerWarps * kBandRows, 0);
+    const Job job = assignment.job.from(own_warp % kWarpgroupWarps * kBandRows, 0);
     WarpSums<T, kForm> sums;
 
     // The job before must be through the ring: a parity cannot tell its turns from ours.
@@ -243,26 +245,14 @@ __device__ __forceinline__ void consume(Storage<T, kForm>& shared, const Grouped
 }
 
 template <class T, GroupedForm kForm>
-__global__ void __launch_bounds__(kThreads, 1)
+__global__ void __launch_bounds__(kSpecialisedThreads, 1)
     grouped_wgmma(const GroupedProduct p, const __grid_constant__ Maps maps) {
 #if TORCH_EXT_HAS_WGMMA
   auto& shared = shared_storage<Storage<T, kForm>>();
   static_assert(sizeof(shared) <= kSharedBytes);
-  if (threadIdx.x == 0) {
-    shared.steps.init(kConsumerWarps);
-    shared.jobs.init(kConsumerWarps);
-    for (auto& barrier : shared.has_multiplied) barrier.init(kConsumerWarps);
-    ptx::fence_async_proxy();
-  }
-  __syncthreads();
-
-  if (const uint32_t own = warp(); own < kConsumers * kConsumerWarps) {
-    ptx::grow_registers<kConsumerRegisters>();
-    consume(shared, p, maps, own);
-  } else {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (threadIdx.x == kConsumers * kWarpgroup) produce(shared, p.work, maps);
-  }
+  specialise<kProducerRegisters>(
+      shared, [&] { produce(shared, p.work, maps); },
+      [&](int warp) { consume(shared, p, maps, warp); });
 #else
   __trap();
 #endif
@@ -277,9 +267,9 @@ Status launch(const GroupedProductOn<MatrixUnit::Wgmma>& p, Stream stream) {
   Maps maps{};
   TORCH_EXT_RETURN_IF_ERROR(encode_maps(maps, p));
   return dispatch_product(p, [&]<class T, GroupedForm kForm>() {
-    return launch_with_shared<Storage<T, kForm>>(grouped_wgmma<T, kForm>,
-                                                 persistent_blocks(p, kCols, 1), kThreads, stream,
-                                                 static_cast<const GroupedProduct&>(p), maps);
+    return launch_with_shared<Storage<T, kForm>>(
+        grouped_wgmma<T, kForm>, persistent_blocks(p, kCols, 1), kSpecialisedThreads, stream,
+        static_cast<const GroupedProduct&>(p), maps);
   });
 }
 
