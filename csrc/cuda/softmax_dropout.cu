@@ -129,8 +129,14 @@ class ChunkLogits {
 };
 
 // Forward has the fewest bytes in flight for each thread, so it needs the most threads resident.
+#if __CUDA_ARCH__ < 1000
+constexpr int kOneChunkRegisters = 80;
+#else
+constexpr int kOneChunkRegisters = 96;  // fewer would spill there
+#endif
+
 template <class S, class T, class Team>
-__global__ __maxnreg__(Team::kIsOneChunk ? 80 : 128) void softmax_dropout_forward(
+__global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softmax_dropout_forward(
     const __grid_constant__ SoftmaxDropoutForward params) {
   using W = Wide<T>;
   constexpr int kPacks = Team::kPacks;

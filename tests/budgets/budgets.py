@@ -18,7 +18,6 @@ COUNTS: list[Counts] = []
 WIDE_ACCESSES = (r"LDG.*\.128", r"STG.*\.128")
 NARROW_ACCESSES = (r"LDG.*\.U16", r"STG.*\.U16")
 ALIGNED, INTERLEAVED = r".*RowKind\)1", r".*RowKind\)2"
-SHORT_ROWS = "A thread loads only 64 bytes, so six blocks must be resident to keep memory busy."
 ELEMENTWISE = "One pack to a thread, so only many resident threads keep enough loads in flight."
 TEAM = "A team has up to 512 threads, and shares memory only to add its warps' sums."
 SHARES = "A team has up to 512 threads. Shared memory stages dgamma, and holds HiFloat8's table."
@@ -50,14 +49,19 @@ CODE += [
     Code(kernel="^rms_norm_forward", registers=64, shared_bytes=64, has=WIDE_ACCESSES, why=TEAM),
     Code(kernel="^layer_norm_forward", registers=96, shared_bytes=64, has=WIDE_ACCESSES, why=TEAM),
     *(
-        Code(kernel=f"^softmax_dropout_{name}", registers=most, shared_bytes=128, has=has, why=why)
-        for name, most, has, why in [
-            (f"forward{ALIGNED}", 80, WIDE_ACCESSES, SHORT_ROWS),
-            (f"forward{INTERLEAVED}", 80, NARROW_ACCESSES, SHORT_ROWS),
-            ("forward", 112, WIDE_ACCESSES, TEAM),
-            (f"backward{INTERLEAVED}", 128, NARROW_ACCESSES, TEAM),
-            ("backward", 128, WIDE_ACCESSES, TEAM),
-        ]
+        Code(
+            kernel=f"^softmax_dropout_forward{kind}",
+            architectures=range(75, 100),
+            registers=80,
+            shared_bytes=128,
+            has=accesses,
+            why="A thread loads only 64 bytes, so six blocks must be resident to keep memory busy.",
+        )
+        for kind, accesses in [(ALIGNED, WIDE_ACCESSES), (INTERLEAVED, NARROW_ACCESSES)]
+    ),
+    *(
+        Code(kernel=f"^softmax{kind}", registers=128, shared_bytes=128, has=accesses, why=TEAM)
+        for kind, accesses in [(INTERLEAVED, NARROW_ACCESSES), ("", WIDE_ACCESSES)]
     ),
     Code(
         kernel="^(rms|layer)_norm_backward",
