@@ -12,6 +12,7 @@ from tests.support import layouts
 from tests.support.data import additive_mask, each_half_type, hiding_mask, normal
 from tests.support.observe import recorded
 from tests.support.tolerance import assert_identical
+from tests.test_attention_twin import twin
 from torch_ext import functional
 
 MAIN_KERNELS = {
@@ -84,6 +85,30 @@ def test_a_bias_of_zeros_has_a_gradient_too(check):
     case = learned_bias((1, 1, 128, 128), queries=128, keys=128)
     case.inputs["attn_mask"].zero_()
     check(case)
+
+
+def test_learned_bias_has_no_gradient_where_it_hides(check):
+    """Whole tiles, which backward skips, and a whole row."""
+    case = learned_bias((1, 1, 150, 270), queries=150, keys=270, head_size=8)
+    bias = case.inputs["attn_mask"]
+    bias[..., :64, 128:] = bias[..., 64:128, :128] = bias[..., 140, :] = -torch.inf
+    assert not check(case)["grad_attn_mask"][bias == -torch.inf].any()
+
+
+@pytest.mark.parametrize("shape", [(1, 2, 1, 75), (2, 1, 70, 1)])
+def test_a_bias_that_repeats_has_a_gradient_for_each_element(check, shape):
+    """It is read as a smaller mask, but has the shape of the scores."""
+    case = sdpa(batch=2, heads=2, queries=70, keys=75, head_size=8).but(constants=())
+    case = case.with_inputs(attn_mask=normal(*shape).expand(2, 2, 70, 75))
+    first = tuple(slice(size) for size in shape)
+    check(case, {"attn_mask": lambda bias: bias[first].expand_as(bias)})
+
+
+@pytest.mark.parametrize("per_head", [False, True])
+def test_learned_bias_of_a_block(check, per_head):
+    masks = {"padding": "additive", "mask": "additive", "per_head": per_head}
+    case = twin(torch.float16, "query key", need_weights=False, **masks)
+    check(case.but(constants=("key_padding_mask",)))
 
 
 @pytest.mark.usefixtures("deterministic")

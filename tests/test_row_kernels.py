@@ -93,3 +93,28 @@ def test_masks_of_aligned_and_interleaved_rows(accelerator, kind, is_causal, sha
         torch.float16, shape=(2, *shape[1:]), scale=0.7, is_causal=is_causal, p=0.25
     )
     case.with_inputs(mask=mask).check(accelerator)
+
+
+@pytest.mark.parametrize("width", [136, 133])
+def test_hidden_scores_of_aligned_and_interleaved_rows_reach_nothing(accelerator, width):
+    """The kernels read some of them: those of a mask, and those just past the diagonal."""
+    shape = (2, width, width)
+    case = softmax_dropout.functional_call(
+        torch.float16, shape=shape, mask="padding", is_causal=True, p=0.25
+    )
+    case.inputs["mask"][1] = True
+    expected = case.check(accelerator)
+    hidden = case.inputs["mask"] | torch.ones(shape, dtype=torch.bool).triu(1)
+    junk = {
+        name: case.operands[name].masked_fill(hidden, torch.nan)
+        for name in ("scores", "grad_output0")
+    }
+    found = case.run(case.with_inputs(**junk).place(accelerator))
+    assert all(torch.equal(found[name], expected[name]) for name in expected)
+
+
+@pytest.mark.usefixtures("large")
+@pytest.mark.parametrize("name", ["scores", "mask", "grad_output0"])
+def test_interleaved_rows_past_32_bits(accelerator, name):
+    case = softmax_dropout.functional_call(torch.float16, width=133, mask="additive")
+    case.check(accelerator, {name: layouts.far_apart})
