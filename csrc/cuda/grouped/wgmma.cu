@@ -28,7 +28,7 @@ namespace {
 
 constexpr int kCols = TORCH_EXT_TUNE_GROUPED_MATMUL_COLS, kSharedBytes = 227 * 1024;
 constexpr int kBandStride = 64, kBands = Strip::kMaxRows / kBandStride;
-constexpr int kProducerRegisters = 24;
+[[maybe_unused]] constexpr int kProducerRegisters = 24;
 
 // The result passes through L2 once, and must not push out the operands that the next tiles share.
 [[maybe_unused]] constexpr auto kEviction =
