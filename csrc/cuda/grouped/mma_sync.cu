@@ -8,21 +8,36 @@
 // A step reads 32 KB, mostly from L2. Each element of the result is written, or added to, once.
 #include "cuda/grouped/sums.cuh"
 
+#ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS
+#define TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS 128  // sweep: 256
+#endif
+#ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_STAGES
+#define TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_STAGES 2  // sweep: 3 4
+#endif
+
 namespace torch_ext::cuda {
 namespace grouped {
 namespace {
 
-constexpr int kCols = 128, kWarpRows = 64, kWarpCols = 64, kBands = kWarpRows / kBandRows;
-constexpr int kWarps = 4, kThreads = kWarps * kWarp, kBlocksPerMultiprocessor = 2;
+constexpr int kCols = TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS;
+constexpr int kStages = TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_STAGES;
+constexpr int kWarpRows = 64, kWarpCols = 64, kBands = kWarpRows / kBandRows;
+constexpr int kWarpsAcross = kCols / kWarpCols, kWarps = 2 * kWarpsAcross;
+constexpr int kThreads = kWarps * kWarp, kBlocksPerMultiprocessor = 8 / kWarps;  // by registers
 
 // The depth of one mma.sync.
 [[maybe_unused]] constexpr int kSlice = 16;
 
+// Padded, or a load that the compiler widens would reach the neighbour that is being written.
+struct alignas(16) JobSlot {
+  Job job;
+};
+
 template <class T, GroupedForm kForm>
 struct Storage {
-  Stage<T, kForm, kCols> stages[2];
+  Stage<T, kForm, kCols> stages[kStages];
   Slab slabs[kWarps];
-  Job next_jobs[2];  // in turn, as a slow warp may still be reading the last one
+  JobSlot next_jobs[kStages];  // in turn, as a slow warp may still be reading an earlier one
 };
 
 // What is still to be copied of one operand of a job.
@@ -70,7 +85,7 @@ template <class T, GroupedForm kForm>
 struct Fragments {
   uint32_t left[kBands][4], right[kWarpCols / 16][4];
 
-  // The warp's quarter starts at (row, col).
+  // The warp's part starts at (row, col).
   __device__ __forceinline__ void load(const Stage<T, kForm, kCols>& stage, int slice, int row,
                                        int col) {
     constexpr bool kLeft = kTransposesLeft<kForm>, kRight = kTransposesRight<kForm>;
@@ -102,9 +117,12 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     grouped_mma_sync(const GroupedProduct p) {
 #if TORCH_EXT_HAS_MMA
   auto& shared = shared_storage<Storage<T, kForm>>();
-  static_assert(sizeof(shared) <= 163 * 1024 / kBlocksPerMultiprocessor - 1024);
+  constexpr bool kIsLargeGpu =
+      __CUDA_ARCH__ == 800 || (__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200);
+  static_assert(sizeof(shared) <= (kIsLargeGpu ? 163 : 99) * 1024);
+  static_assert(kStages > 2 || sizeof(shared) <= 163 * 1024 / kBlocksPerMultiprocessor - 1024);
   const uint32_t own = warp();
-  const int row = own / 2 % 2 * kWarpRows, col = own % 2 * kWarpCols;
+  const int row = own / kWarpsAcross % 2 * kWarpRows, col = own % kWarpsAcross * kWarpCols;
 
   Job job = first_job<kCols>(p.work);
   Sources<T, kForm> sources(p, job);
@@ -112,20 +130,30 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   Fragments<T, kForm> fragments[2];
   uint32_t turn = 0;
 
-  // Waits for a step, starts copying the one after it and reads its first slice. Returns whether
-  // it is the job's last. A job of no depth has one step, of zeros.
-  const auto enter_step = [&] {
+  // Starts copying the step after `step`, once only kAhead are on their way. Returns whether `step`
+  // is its job's last. A job of no depth has one step, of zeros.
+  constexpr int kAhead = kStages - 2;
+  const auto copy_after = [&](uint32_t step) {
     const bool is_last = sources.left.depth <= 0;
-    if (is_last && threadIdx.x == 0) shared.next_jobs[turn % 2] = take_job<kCols>(p.work);
-    ptx::wait_for_copies();
+    if (is_last && threadIdx.x == 0) shared.next_jobs[step % kStages].job = take_job<kCols>(p.work);
+    ptx::wait_for_copies<kAhead>();
     __syncthreads();
-    if (is_last) sources = {p, shared.next_jobs[turn % 2]};
-    sources.copy_step(shared.stages[(turn + 1) % 2], p);
-    fragments[0].load(shared.stages[turn % 2], 0, row, col);
+    if (is_last) sources = {p, shared.next_jobs[step % kStages].job};
+    sources.copy_step(shared.stages[(step + 1) % kStages], p);
     return is_last;
   };
+  bool ends_job[kAhead + 1];  // from this turn's step on
+  for (int step = 0; step < kAhead; ++step) ends_job[step + 1] = copy_after(step);
 
-  for (; job; job = shared.next_jobs[turn++ % 2]) {
+  // Waits for this turn's step and reads its first slice. Returns whether it is the job's last.
+  const auto enter_step = [&] {
+    for (int i = 0; i < kAhead; ++i) ends_job[i] = ends_job[i + 1];
+    ends_job[kAhead] = copy_after(turn + kAhead);
+    fragments[0].load(shared.stages[turn % kStages], 0, row, col);
+    return ends_job[0];
+  };
+
+  for (; job; job = shared.next_jobs[turn++ % kStages].job) {
     Sums<T, kForm, kBands, kBandRows, kWarpCols> sums;
     sums.clear();
 
@@ -133,7 +161,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
     for (bool is_last = enter_step();;) {
 #pragma unroll
       for (int slice = 1; slice < kStep / kSlice; ++slice) {
-        fragments[slice % 2].load(shared.stages[turn % 2], slice, row, col);
+        fragments[slice % 2].load(shared.stages[turn % kStages], slice, row, col);
         fragments[(slice - 1) % 2].add_to(sums.bands);
       }
       if (is_last) break;
