@@ -30,24 +30,16 @@ inline Vec<double> exp_bounded(Vec<double> x) {
   return x.exp();
 }
 
+// exp(-x), for any x. sigmoid(x) is 1 / (1 + this).
 template <class W>
-class Sigmoid {
- public:
-  explicit Sigmoid(Vec<W> x) : x_(x), odds_against_(exp_bounded(bounded(x.neg()))) {}
+Vec<W> odds_against(Vec<W> x) {
+  return exp_bounded(std::is_same_v<W, float> ? at::vec::clamp_max(x.neg(), Vec<W>(89)) : x.neg());
+}
 
-  Vec<W> value() const { return Vec<W>(1) / (Vec<W>(1) + odds_against_); }
-  Vec<W> times_x() const { return x_ / (Vec<W>(1) + odds_against_); }
-
-  // 1 - value(), without cancellation. Infinite odds make the product NaN, which the clamp drops.
-  Vec<W> complement() const { return at::vec::clamp_max(Vec<W>(1), odds_against_ * value()); }
-
- private:
-  static Vec<W> bounded(Vec<W> x) {
-    return std::is_same_v<W, float> ? at::vec::clamp_max(x, Vec<W>(89)) : x;
-  }
-
-  Vec<W> x_, odds_against_;
-};
+template <class W>
+Vec<W> sigmoid(Vec<W> x) {
+  return Vec<W>(1) / (Vec<W>(1) + odds_against(x));
+}
 
 // Sleef's tanh works in double-float arithmetic, for a last bit that the LSTM has no use for.
 inline Vec<float> tanh(Vec<float> x) {

@@ -29,7 +29,7 @@ void forward(const LstmCellForward& params, int64_t first_row, int64_t end_row) 
       for_each_vector<W>(cols, [=](auto at) {
         const Vec<W> z =
             bias != nullptr ? at.load(sums) + at.load(bias + gate * cols) : at.load(sums);
-        at.store(sums, gate == kCandidate ? tanh(z) : Sigmoid<W>(z).value());
+        at.store(sums, gate == kCandidate ? tanh(z) : sigmoid(z));
       });
     }
     write_output(segment, [&](W* output) {

@@ -134,7 +134,7 @@ void parallel_rows(int64_t rows, int64_t cols, Body body) {
 // Elementwise kernels cut long rows, so that one row can use every thread and buffers stay small.
 class Segments {
  public:
-  static constexpr int64_t kCapacity = 1024;
+  static constexpr int64_t kCapacity = 512;
 
   struct Iterator {
     Segment segment;
