@@ -35,7 +35,7 @@ def define_function(schema: str, function: type[torch.autograd.Function]) -> Cal
             torch.compiler.is_compiling()
             or torch.overrides.has_torch_function(arguments)
             or torch._C._are_functorch_transforms_active()
-            or torch._C._get_tracing_state() is not None
+            or torch._C._is_tracing()
         )
         return op(*arguments) if is_watched else apply(*arguments)
 

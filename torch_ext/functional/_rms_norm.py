@@ -16,13 +16,15 @@ _AUTOCASTS_TO_FP32 = {
     if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device.upper()}")
 }
 
+_forward = ops.rms_norm_forward.default  # Looked up once: a tiny call would notice.
+
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Context, x: Tensor, gamma: Tensor | None, shape: Sequence[int] | None, eps: float
     ) -> tuple[Tensor, Tensor]:
-        y, rstd = ops.rms_norm_forward.default(x, gamma, shape, eps)
+        y, rstd = _forward(x, gamma, shape, eps)
         ctx.save_for_backward(x, rstd, gamma)
         ctx.dims = len(shape or ())
         ctx.mark_non_differentiable(rstd)
@@ -53,12 +55,13 @@ def rms_norm(
     """`torch.nn.functional.rms_norm`. The weight may have any float type."""
     if _AUTOCASTS_TO_FP32 and input.device.type in _AUTOCASTS_TO_FP32 and autocast_type(input):
         input = cast(input, torch.float32)
-    wide = wide_type(input.dtype)
     if weight is not None and weight.dtype != input.dtype and weight.is_floating_point():
-        weight = weight.to(wide)
+        weight = weight.to(wide_type(input.dtype))
     # The dispatcher reads a plain tuple faster than a torch.Size.
     shape = (*normalized_shape,) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-    y: Tensor = _rms_norm(input, weight, shape, torch.finfo(wide).eps if eps is None else eps)[0]
+    if eps is None:
+        eps = torch.finfo(wide_type(input.dtype)).eps
+    y: Tensor = _rms_norm(input, weight, shape, eps)[0]
     return y
 
 

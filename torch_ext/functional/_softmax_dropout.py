@@ -5,13 +5,15 @@ from torch_ext._arguments import check_scale, dropout_keys
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative, scatter
 from torch_ext._extension import ops
 
+_forward = ops.softmax_dropout_forward.default  # Looked up once: a tiny call would notice.
+
 
 class _SoftmaxDropout(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Context, scores: Tensor, mask: Tensor | None, key: Tensor | None, *options: object
     ) -> Tensor:
-        results: list[Tensor] = ops.softmax_dropout_forward.default(scores, mask, key, *options)
+        results: list[Tensor] = _forward(scores, mask, key, *options)
         out, stats = results
         ctx.save_for_backward(stats, scores, mask, key)
         ctx.options = options
