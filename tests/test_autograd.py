@@ -11,7 +11,7 @@ from tests import cases
 from tests.cases import each
 from tests.support.case import DROPOUT_SEED, is_gradient, on_cpu
 from tests.support.tolerance import assert_identical
-from torch_ext import nn, raw
+from torch_ext import functional, nn, raw
 
 
 def forward(case, device):
@@ -143,3 +143,22 @@ def test_raw_takes_parameters_and_never_gives_a_silent_gradient(device, call):
     with pytest.raises(RuntimeError):
         result.sum().backward()
     assert x.grad is None
+
+
+@pytest.mark.parametrize(
+    "op",
+    [
+        lambda x, p, scale: functional.softmax_dropout(x, p=p, scale=scale),
+        lambda x, p, scale: functional.scaled_dot_product_attention(x, x, x, None, p, scale=scale),
+    ],
+    ids=["softmax_dropout", "attention"],
+)
+def test_a_tensor_in_a_numbers_place_is_read_once(op):
+    x = torch.randn(2, 5, 8, requires_grad=True)
+    torch.manual_seed(DROPOUT_SEED)
+    expected = torch.autograd.grad(op(x, 0.25, 0.5).square().sum(), x)
+    numbers = torch.tensor([0.25, 0.5])
+    torch.manual_seed(DROPOUT_SEED)
+    loss = op(x, *numbers).square().sum()
+    numbers.mul_(2)
+    assert torch.equal(*torch.autograd.grad(loss, x), *expected)

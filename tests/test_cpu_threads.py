@@ -8,6 +8,7 @@ from tests.support.case import DROPOUT_SEED
 from tests.support.data import half_and_single, normal
 from tests.support.observe import allocated_bytes
 from tests.support.tolerance import assert_identical
+from torch_ext import functional
 
 # The first is too large to leave to one thread.
 GROUPS = {"counts": (400, 0, 31, 1, 17, 40, 0, 29, 33, 8, 25, 36, 12, 38, 19), "k": 67, "n": 61}
@@ -56,6 +57,29 @@ def test_row_kernels(op):
 @pytest.mark.parametrize("op", [grouped_matmul.linear, grouped_matmul.add])
 def test_groups(op, dtype):
     check_also_in_inference_mode(op(dtype, trailing=3, **GROUPS))
+
+
+def test_groups_that_are_long_enough_to_deal_out_their_bias_gradients():
+    check_repeatedly(grouped_matmul.linear(torch.float32, counts=(350,) * 6, k=3, n=512))
+
+
+def test_groups_add_to_a_lazy_clone():
+    case = grouped_matmul.add(torch.float32, counts=(50,) * 6, k=67, n=61)
+    lazy = case.inputs | {"grad": torch._lazy_clone(case.inputs["grad"])}
+    assert torch.equal(case.ours(**lazy), case.call("cpu"))
+
+
+def test_every_thread_flushes_denormals_if_the_caller_does():
+    input, gate = torch.full([2**20], 1e-39), torch.ones(2**20)
+    assert functional.swiglu(input, gate=gate).all()
+    if not torch.set_flush_denormal(True):
+        pytest.skip("this CPU cannot flush denormals")
+    try:
+        flushed = functional.swiglu(input, gate=gate)
+    finally:
+        torch.set_flush_denormal(False)
+    assert not flushed.any()
+    assert (input * gate).all()
 
 
 @half_and_single

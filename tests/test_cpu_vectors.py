@@ -19,9 +19,8 @@ def assert_is_rounded(result, wide):
 @pytest.mark.parametrize("width", [7, 16, 43])
 def test_bfloat16_swiglu_is_the_rounded_float32(width):
     gate = every_bfloat16().repeat(width).view(-1, width)
-    input = torch.randn(gate.shape).bfloat16()
-    wide = functional.swiglu(input.float(), gate=gate.float())
-    assert_is_rounded(functional.swiglu(input, gate=gate), wide)
+    packed = torch.cat([gate, torch.randn(gate.shape).bfloat16()], 1)  # so that each row has a tail
+    assert_is_rounded(functional.swiglu_packed(packed), functional.swiglu_packed(packed.float()))
 
 
 @pytest.mark.parametrize("low_bits", [0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF], ids=hex)

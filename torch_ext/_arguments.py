@@ -1,12 +1,14 @@
 """From what people pass to what the ops take. The ops check the result."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Indices = Tensor | Sequence[int]
+MaybeFloat = TypeVar("MaybeFloat", float, float | None)
 
 
 def as_indices(values: Indices) -> Tensor:
@@ -18,6 +20,11 @@ def as_indices(values: Indices) -> Tensor:
 
 def as_number(value: Tensor | float, dtype: torch.dtype | None = None) -> Tensor:
     return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu", dtype=dtype)
+
+
+def as_float(value: MaybeFloat) -> MaybeFloat:
+    """A tensor in a number's place is read once, as it might change before backward."""
+    return float(value) if isinstance(value, Tensor) else value
 
 
 def check_scale(op: str, scale: object) -> None:

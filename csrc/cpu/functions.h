@@ -5,8 +5,8 @@
 
 namespace torch_ext::cpu {
 
-// exp(x) for x <= 89; past 88.3 it is infinite. That range needs none of Sleef's overflow handling;
-// and unlike exp_u20 this keeps NaN.
+// exp(x) for x <= 89; from 88.4 on it is infinite. That range needs none of Sleef's overflow
+// handling; and unlike exp_u20 this keeps NaN.
 inline Vec<float> exp_bounded(Vec<float> x) {
   using at::vec::fmadd;
   using Floats = Vec<float>;

@@ -36,7 +36,7 @@ class Prefetcher {
     return std::apply(
         [&](const auto&... streams) {
           return [... request = requester(streams), count = segment.count](auto at, int pass = 0) {
-            // Two vectors fill a cache line.
+            // Two vectors of floats fill a cache line.
             if (at.place % (2 * kPasses) == 0)
               (request(static_cast<uint64_t>(pass * count + at.index) / kPasses), ...);
           };

@@ -70,8 +70,9 @@ template <class T, class W = Wide<T>>
           prefetch(at);
           const Vec<W> one(1), dy = at.load(grad);
           const Vec<W> sigmoid = one / (one + at.load(odds)), silu = at.load(gate) * sigmoid;
-          // 1 - sigmoid, without cancellation. Infinite odds give NaN, which the clamp drops.
-          const Vec<W> complement = at::vec::clamp_max(one, at.load(odds) * sigmoid);
+          // 1 - sigmoid, without cancellation. Infinite odds make the product NaN.
+          const Vec<W> product = at.load(odds) * sigmoid;
+          const Vec<W> complement = Vec<W>::blendv(one, product, product < one);
           // The small factors meet first, so that nothing overflows unless the result does.
           at.store(grad_input, dy * silu);
           at.store(grad_gate, dy * (sigmoid + silu * complement) * at.load(input));

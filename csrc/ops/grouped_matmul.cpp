@@ -87,6 +87,7 @@ void grouped_matmul_add(const GroupedNames& names, const Tensor& grad, const Ten
                "grad must share no memory with ", name, ", but the two overlap");
   }
   grad.unsafeGetTensorImpl()->bump_version();
+  grad.mutable_data_ptr();  // a lazy clone makes its copy now, as ATen forbids that among threads
   reduce_groups(call, groups, x, dy, has_sizes ? grad : grad.view_symint(sizes),
                 /*accumulates=*/true);
 }

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import check_scale, dropout_keys
+from torch_ext._arguments import as_float, check_scale, dropout_keys
 from torch_ext._autocast import autocast_type, cast, widen_mask
 from torch_ext._autograd import (
     Context,
@@ -87,6 +87,7 @@ def scaled_dot_product_attention(
                 f"but has shape {list(tensor.shape)}"
             )
     check_scale(_OP, scale)
+    scale, dropout_p = as_float(scale), as_float(dropout_p)
     attn_mask, causal = _split_causal(attn_mask, is_causal, query.shape[-2], key.shape[-2])
     dtype = autocast_type(query)
     query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)

@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import check_scale, dropout_keys
+from torch_ext._arguments import as_float, check_scale, dropout_keys
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative, scatter
 from torch_ext._extension import ops
 
@@ -52,5 +52,5 @@ def softmax_dropout(
     """
     check_scale("softmax_dropout", scale)
     key = dropout_keys(scores, p, training)
-    out: Tensor = _softmax_dropout(scores, mask, key, p, scale, is_causal)
+    out: Tensor = _softmax_dropout(scores, mask, key, as_float(p), as_float(scale), is_causal)
     return out
