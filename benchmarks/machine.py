@@ -41,17 +41,18 @@ def copy_rate(device: torch.device, tiny: bool) -> float:
     return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source), device, tiny)
 
 
-def square_product(data: Data, tiny: bool) -> Callable[[], torch.Tensor]:
+def square_product(data: Data, tiny: bool) -> tuple[Callable[[], torch.Tensor], int]:
+    """A large product to run, and its FLOPs."""
     size = 32 if tiny else 8192 if data.on_gpu else 1024
     a, b = data.randn(size, size), data.randn(size, size)
-    return lambda: a @ b
+    return (lambda: a @ b), 2 * size**3
 
 
 @functools.cache
 def matrix_rate(data: Data, tiny: bool) -> float:
     """FLOP/s of a large square product, at best."""
-    product = square_product(data, tiny)
-    rate = 2 * len(product()) ** 3 / _best_seconds(product, data.device, tiny)
+    product, flops = square_product(data, tiny)
+    rate = flops / _best_seconds(product, data.device, tiny)
     if data.on_gpu or data.dtype == torch.float32:
         return rate
     return max(rate, matrix_rate(Data(data.device, torch.float32), tiny))  # many CPUs widen

@@ -62,7 +62,7 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
 
     if case.kind == "threads":
         name, runs = passes.popitem()
-        product = machine.square_product(case.data, settings.tiny)
+        product, _ = machine.square_product(case.data, settings.tiny)
         passes = {name: runs | on_all_threads_and_one(PRODUCT, product)}
 
     # A first call compiles, and shows whether a peer takes these arguments.
