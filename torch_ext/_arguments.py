@@ -27,13 +27,16 @@ def as_float(value: MaybeFloat) -> MaybeFloat:
     return float(value) if isinstance(value, Tensor) else value
 
 
-def check_scale(op: str, scale: object) -> None:
-    """The dispatcher would take a learned temperature for a number, and it would never learn."""
-    if isinstance(scale, Tensor) and scale.requires_grad:
+def as_scale(op: str, scale: MaybeFloat) -> MaybeFloat:
+    """Like `as_float`, but refuses a learned temperature, which as a number would never learn."""
+    if not isinstance(scale, Tensor):
+        return scale
+    if scale.requires_grad:
         raise TypeError(
             f"{op}: scale must be a number, but is a tensor that requires a gradient. "
             "To learn it, multiply the input by it and pass scale=1.0."
         )
+    return float(scale)
 
 
 def wide_type(dtype: torch.dtype) -> torch.dtype:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import as_float, check_scale, dropout_keys
+from torch_ext._arguments import as_float, as_scale, dropout_keys
 from torch_ext._autocast import autocast_type, cast, widen_mask
 from torch_ext._autograd import (
     Context,
@@ -86,8 +86,7 @@ def scaled_dot_product_attention(
                 f"{_OP}: {name} must have at least 2 dimensions, [..., length, head size], "
                 f"but has shape {list(tensor.shape)}"
             )
-    check_scale(_OP, scale)
-    scale, dropout_p = as_float(scale), as_float(dropout_p)
+    scale, dropout_p = as_scale(_OP, scale), as_float(dropout_p)
     attn_mask, causal = _split_causal(attn_mask, is_causal, query.shape[-2], key.shape[-2])
     dtype = autocast_type(query)
     query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)

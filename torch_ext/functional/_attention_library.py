@@ -14,7 +14,7 @@ _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 def may_route_attention(query: Tensor, p: float) -> bool:
     """The cheap part of the decision. Under torch.jit.trace, sizes are tensors."""
-    return p == 0 and may_route(query) and torch._C._get_tracing_state() is None
+    return p == 0 and may_route(query) and not torch._C._is_tracing()
 
 
 def attention_route(
