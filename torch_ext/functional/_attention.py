@@ -8,20 +8,13 @@ from torch import Tensor
 
 from torch_ext._arguments import as_float, as_scale, dropout_keys
 from torch_ext._autocast import autocast_type, cast, widen_mask
-from torch_ext._autograd import (
-    Context,
-    Gradients,
-    define_function,
-    final_derivative,
-    needs_grad,
-    scatter,
-)
-from torch_ext._extension import ops
+from torch_ext._autograd import needs_grad
 from torch_ext.functional._attention_library import (
     attention_route,
     library_attention,
     may_route_attention,
 )
+from torch_ext.functional._attention_ops import attention_op
 
 _OP = "scaled_dot_product_attention"
 
@@ -30,32 +23,6 @@ class _Causal(IntEnum):
     NONE = 0
     UPPER_LEFT = 1
     LOWER_RIGHT = 2
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, *arguments: object) -> Tensor:
-        results: list[Tensor] = ops.attention_forward.default(*arguments)
-        out, stats = results
-        ctx.save_for_backward(out, stats, *arguments[:6])
-        ctx.options = arguments[6:]
-        return out
-
-    @staticmethod
-    @final_derivative(_OP)
-    def backward(ctx: Context, grad_out: Tensor) -> Gradients:
-        wanted = (True, True, True, *ctx.needs_input_grad[3:])
-        gradients = ops.attention_backward.default(
-            grad_out, *ctx.saved_tensors, *ctx.options, wanted[3:5]
-        )
-        return scatter(gradients, wanted)
-
-
-_attention = define_function(
-    "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
-    "Tensor? key_padding_mask, Tensor? dropout_key, float p, float? scale, int causal) -> Tensor",
-    _Attention,
-)
 
 
 def scaled_dot_product_attention(
@@ -108,7 +75,7 @@ def scaled_dot_product_attention(
         out = _attend_elsewhere(query, key, value, attn_mask, key_padding_mask, causal, scale)
     if out is None:
         keys = dropout_keys(query, dropout_p, training=True)
-        out = _attention(
+        out = attention_op(
             query, key, value, attn_mask, key_padding_mask, keys, dropout_p, scale, int(causal)
         )
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])

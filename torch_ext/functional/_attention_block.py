@@ -1,73 +1,17 @@
-"""The whole attention block as one op, for the modules."""
+"""The whole attention block, for the modules."""
 
-from typing import Any, NamedTuple
-
-import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
 from torch_ext._arguments import dropout_keys
 from torch_ext._autocast import autocast_type, cast, widen_mask
-from torch_ext._autograd import Context, Gradients, define_op, final_derivative, needs_grad, scatter
-from torch_ext._extension import ops
+from torch_ext._autograd import needs_grad
 from torch_ext.functional._attention_library import (
     attention_route,
     library_attention,
     may_route_attention,
 )
-
-
-class BlockInputs(NamedTuple):
-    """In the order of BlockInput in csrc/ops/attention_block.h, which says what each is."""
-
-    input: Tensor
-    memory: Tensor | None
-    in_weight: Tensor
-    in_bias: Tensor | None
-    memory_weight: Tensor | None
-    memory_bias: Tensor | None
-    out_weight: Tensor
-    out_bias: Tensor | None
-    gamma: Tensor | None = None
-    beta: Tensor | None = None
-    padding_mask: Tensor | None = None
-    time_mask: Tensor | None = None
-
-
-_INPUTS = len(BlockInputs._fields)
-
-
-class _AttentionBlock(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, *arguments: Any) -> Tensor:
-        inputs, (keys, *options) = arguments[:_INPUTS], arguments[_INPUTS:]
-        results: list[Tensor] = ops.attention_block_forward.default(inputs, keys, *options)
-        out, *saved = results
-        ctx.save_for_backward(*inputs, keys, *saved)
-        ctx.options = options
-        return out
-
-    @staticmethod
-    @final_derivative("attention")
-    def backward(ctx: Context, grad_out: Tensor) -> Gradients:
-        tensors = ctx.saved_tensors
-        inputs, (keys, *saved) = tensors[:_INPUTS], tensors[_INPUTS:]
-        if torch.is_grad_enabled():
-            # Autograd looks into `saved` but not into `inputs`, and would miss a double backward.
-            saved += [tensor for tensor in inputs if tensor is not None]
-        wanted = sum(1 << i for i, is_wanted in enumerate(ctx.needs_input_grad) if is_wanted)
-        gradients = ops.attention_block_backward.default(
-            grad_out, saved, wanted, inputs, keys, *ctx.options
-        )
-        return scatter(gradients, ctx.needs_input_grad)
-
-
-_attention_block = define_op(
-    f"attention_block({', '.join(f'Tensor? {name}' for name in BlockInputs._fields)}, "
-    "Tensor? keys, str op, int heads, float p, float? scale, bool is_causal, bool is_interleaved, "
-    "bool is_batch_first, bool has_own_residual_type) -> Tensor",
-    _AttentionBlock.apply,
-)
+from torch_ext.functional._attention_ops import BlockInputs, attention_block_op
 
 
 def attention_block(
@@ -101,7 +45,7 @@ def attention_block(
         if routed is not None:
             return routed
     keys = dropout_keys(inputs.input, p, training, uses=2)
-    out: Tensor = _attention_block(*inputs, keys, op, heads, p, *options, has_own_residual_type)
+    out: Tensor = attention_block_op(*inputs, keys, op, heads, p, *options, has_own_residual_type)
     return out
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ext.functional._attention_block import BlockInputs, attention_block
+from torch_ext.functional._attention_block import attention_block
+from torch_ext.functional._attention_ops import BlockInputs
 
 # `impl` chooses how the norm's parameters are spelled, and nothing else.
 _NORM_NAMES = {

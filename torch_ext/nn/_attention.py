@@ -6,7 +6,8 @@ from torch.nn.functional import linear, pad
 
 from torch_ext._autocast import autocast_type, widen_mask
 from torch_ext.functional import scaled_dot_product_attention, softmax_dropout
-from torch_ext.functional._attention_block import BlockInputs, attention_block
+from torch_ext.functional._attention_block import attention_block
+from torch_ext.functional._attention_ops import BlockInputs
 
 _OP = "MultiheadAttention"
 

@@ -3,7 +3,8 @@
 from torch import Tensor
 
 from torch_ext.functional import softmax_dropout
-from torch_ext.functional._attention_block import BlockInputs, attention_block
+from torch_ext.functional._attention_block import attention_block
+from torch_ext.functional._attention_ops import BlockInputs
 
 _Mask = Tensor | None
 
