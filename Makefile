@@ -3,7 +3,7 @@
 SHELL := bash
 .DELETE_ON_ERROR:
 .PHONY: help build demo test lint lint-cpp install-check budgets conformance architectures
-.PHONY: bench performance gpu-check
+.PHONY: bench performance gpu-check gpu-wheels
 
 PYTHON ?= python3
 VENV_PYTHON := .venv/bin/python
@@ -87,5 +87,16 @@ performance: $(VENV) ## Write docs/performance.md from benchmarks/results
 
 OUT ?= build/gpu-check/out
 
-gpu-check: ## Build, test, sanitise and time on a GPU, with no network; OUT=folder STAGES="test bench"
+gpu-check: ## Build and test on a GPU, with no network; STAGES=bench times; OUT=folder
 	$(PYTHON) -m tools.gpu_check --out '$(OUT)' $(STAGES) $(ARGS)
+
+GPU_PYTHON ?= 3.12
+DOWNLOAD := $(PYTHON) -m pip download --disable-pip-version-check -q --dest build/wheels \
+  --only-binary :all: --python-version $(GPU_PYTHON) --constraint requirements.txt
+
+# peft's other dependency is torch, which that machine has, with a numpy that suits it.
+gpu-wheels: ## Download the tests' pinned packages, for gpu-check on a machine with no network
+	rm -rf build/wheels
+	$(DOWNLOAD) transformers expecttest en_dtypes psutil
+	$(DOWNLOAD) --no-deps peft accelerate
+	rm build/wheels/numpy-*

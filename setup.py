@@ -3,6 +3,7 @@
 TORCH_EXT_CUDA        1 makes a missing nvcc an error; 0 builds for the CPU only
 TORCH_EXT_CPU         avx2 or generic; by default, what this machine has
 TORCH_CUDA_ARCH_LIST  such as "8.0 9.0"; by default, this machine's GPUs
+TORCH_EXT_TRAP_HANGS  1 makes a kernel fail, not hang, when it has waited for seconds; for testing
 """
 
 import os
@@ -114,6 +115,7 @@ setup(
                     "-O3",
                     "--no-compress",
                     "-Xcompiler=-fvisibility=hidden",
+                    *["-DTORCH_EXT_TRAP_HANGS"] * (os.environ.get("TORCH_EXT_TRAP_HANGS") == "1"),
                     *nvcc_targets(architectures),
                 ],
             },

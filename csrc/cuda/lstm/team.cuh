@@ -165,11 +165,7 @@ class Exchange {
     const auto* message = reinterpret_cast<const uint4*>(incoming_);
     incoming_ += to_other_, outgoing_ += to_other_, to_other_ = -to_other_;
     expected_ += team_size_;
-    if (threadIdx.x == kReceiver) {
-      // The difference is right even after the counter has wrapped.
-      while (static_cast<int32_t>(ptx::load_and_acquire(counter_) - expected_) < 0) {
-      }
-    }
+    if (threadIdx.x == kReceiver) ptx::wait_and_acquire(counter_, expected_);
     __syncthreads();
     return message;
   }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/ptx/shared.cuh"
+#include "cuda/ptx/spin.cuh"
 
 namespace torch_ext::cuda::ptx {
 
@@ -30,16 +31,10 @@ class Mbarrier {
 
   // Waits for the end of the latest phase with this parity. Before the first, 1 has ended.
   __device__ void wait(uint32_t parity) const {
-    asm volatile(
-        "{\n"
-        ".reg .pred has_ended;\n"
-        "AGAIN:\n"
-        "mbarrier.try_wait.parity.shared::cta.b64 has_ended, [%0], %1;\n"
-        "@!has_ended bra AGAIN;\n"
-        "}"
-        :
-        : "r"(address()), "r"(parity)
-        : "memory");
+    asm volatile(TORCH_EXT_SPIN("mbarrier.try_wait.parity.shared::cta.b64 is_done, [%0], %1;\n")
+                 :
+                 : "r"(address()), "r"(parity)
+                 : "memory");
   }
 
  private:

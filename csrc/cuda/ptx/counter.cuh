@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/spin.cuh"
+
 namespace torch_ext::cuda::ptx {
 
 // Publishes all that this thread has done, or has seen others do through a barrier.
@@ -13,14 +15,16 @@ __device__ __forceinline__ void increment_and_release(uint32_t* counter) {
                : "memory");
 }
 
-// Sees what was published by each increment that the result counts.
-__device__ __forceinline__ uint32_t load_and_acquire(const uint32_t* counter) {
-  uint32_t count;
-  asm volatile("ld.acquire.gpu.global.u32 %0, [%1];"
-               : "=r"(count)
-               : "l"(__cvta_generic_to_global(counter))
+// Waits until the counter has reached `count`, and sees what each of those increments published.
+// The difference is right even after the counter has wrapped.
+__device__ __forceinline__ void wait_and_acquire(const uint32_t* counter, uint32_t count) {
+  asm volatile(TORCH_EXT_SPIN(".reg .s32 lead;\n"
+                              "ld.acquire.gpu.global.u32 lead, [%0];\n"
+                              "sub.s32 lead, lead, %1;\n"
+                              "setp.ge.s32 is_done, lead, 0;\n")
+               :
+               : "l"(__cvta_generic_to_global(counter)), "r"(count)
                : "memory");
-  return count;
 }
 
 }  // namespace torch_ext::cuda::ptx
