@@ -28,7 +28,7 @@ TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 BOTH_PASSES = "forward + backward"
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 1000
 CALLS_IN_A_HOST_SAMPLE = 20
-HOST_BOUND_SECONDS = 100e-6  # under this, a GPU's time is also taken from a CUDA graph
+HOST_BOUND_SECONDS = 1e-3  # under this, a GPU's time is also taken without the host's share
 
 
 class WrongResult(Exception):
@@ -193,10 +193,8 @@ def time_pass(runs: dict[str, Run], case: Case, settings: Settings) -> dict[str,
         for name, samples in take_turns(runs, clock, settings).items()
     }
     if clock is timing.gpu_seconds and figures["own"]["seconds"] < HOST_BOUND_SECONDS:
-        graphs = {name: as_contender(name, timing.as_cuda_graph, run) for name, run in runs.items()}
-        replays = {name: replay for name, replay in graphs.items() if replay}
-        for name, samples in take_turns(replays, clock, settings).items():
-            figures[name]["graph_seconds"] = statistics.median(samples)
+        for name, samples in take_turns(runs, timing.device_seconds, settings).items():
+            figures[name]["device_seconds"] = statistics.median(samples)
     return {"contenders": figures}
 
 

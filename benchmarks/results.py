@@ -3,7 +3,8 @@
 {"name", "hardware", "software", "commands": [...], "rows": [row, ...]}
 row:  op, kind, shape, dtype and base; then "failed" or "skipped" with a reason, or else
       "passes": {name: pass} and "left_out": {peer: reason}
-pass: "contenders": {name: {seconds, spread, samples, peak_bytes}}; and work, ceiling and unit
+pass: "contenders": {name: {seconds, spread, samples, peak_bytes}}; and work, ceiling and unit.
+      A short call on a GPU also has device_seconds.
 """
 
 import json

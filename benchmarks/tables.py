@@ -167,8 +167,11 @@ def _seconds(seconds: float) -> str:
 
 
 def _time(figure: dict[str, float]) -> str:
-    graph = f" (graph {_seconds(figure['graph_seconds'])})" if "graph_seconds" in figure else ""
-    return f"{_seconds(figure['seconds'])} ±{figure['spread'] / 2:.0%}{graph}"
+    """The GPU's share is shown where the host made the call 10% longer or more."""
+    seconds = figure["seconds"]
+    on_device = figure.get("device_seconds", seconds)
+    share = f" (GPU {_seconds(on_device)})" if seconds >= 1.1 * on_device else ""
+    return f"{_seconds(seconds)} ±{figure['spread'] / 2:.0%}{share}"
 
 
 def _peak(figure: dict[str, float]) -> str:

@@ -11,6 +11,9 @@ from torch.profiler import ProfilerActivity, profile
 Run = Callable[[], object]
 Clock = Callable[[Run], float]
 
+CALLS_IN_A_ROW = 3
+HEAD_START_CYCLES = 4_000_000  # about 2 ms
+
 
 def wall_seconds(run: Run, calls: int = 1) -> float:
     """The mean of `calls` in a row, with whatever they leave for a GPU to finish."""
@@ -29,31 +32,29 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
-def gpu_seconds(run: Run) -> float:
-    """One call between two events, with nothing of its data in L2."""
+def _between_events(run: Run) -> Callable[[], float]:
+    """Queues one call, with nothing of its data in L2. The result waits for its seconds."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     _larger_than_l2().zero_()
     start.record()
     run()
     end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / 1e3
+    return lambda: end.synchronize() or start.elapsed_time(end) / 1e3
+
+
+def gpu_seconds(run: Run) -> float:
+    """The last of some calls in a row. As in training, the host runs ahead if it is the faster."""
+    return [_between_events(run) for _ in range(CALLS_IN_A_ROW)][-1]()
+
+
+def device_seconds(run: Run) -> float:
+    """One call without the host's share: it is queued while the GPU is kept busy."""
+    torch.cuda._sleep(HEAD_START_CYCLES)
+    return _between_events(run)()
 
 
 def clock_for(device: torch.device) -> Clock:
     return gpu_seconds if device.type == "cuda" else wall_seconds
-
-
-def as_cuda_graph(run: Run) -> Run | None:
-    """None where the call cannot be captured, as when it reads device data on the host."""
-    graph = torch.cuda.CUDAGraph()
-    try:
-        # The outer context restores the stream, which a failed capture leaves changed.
-        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(graph):
-            run()
-    except RuntimeError:
-        return None
-    return graph.replay
 
 
 def peak_bytes(run: Run, device: torch.device) -> int:

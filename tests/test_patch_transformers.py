@@ -11,7 +11,7 @@ from tests.support.models import gradients, loss_curve, moved, ops_by_module, wi
 from tests.support.observe import OpCalls, run_python
 from tests.support.tolerance import assert_within_tolerance
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", minversion="5.27")
 
 TOKENS, LENGTH = 31, 9
 COMMON = {

@@ -20,11 +20,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks import results, tables
-from tools.stage import ROOT, Outcome, Stage, in_parallel
+from tools.stage import ROOT, WORK, Outcome, Stage, in_parallel
 
 SOURCES = ROOT / "csrc"
 OBJECTS = ROOT / "build" / "objects"
-WORK = ROOT / "build" / "gpu-check" / "sweep"
+VARIANTS = WORK / "sweep"
 PREFIX = "TORCH_EXT_TUNE_"
 
 # By the start of a tunable's name.
@@ -46,7 +46,7 @@ class Variant:
 
     @property
     def folder(self) -> Path:
-        return WORK / f"{self.name}-{self.value}"
+        return VARIANTS / f"{self.name}-{self.value}"
 
     @property
     def ops(self) -> tuple[str, ...]:
@@ -94,7 +94,7 @@ def _build(stage: Stage, variant: Variant, link: list[str]) -> bool:
 
 def _time(stage: Stage, package: Path, ops: tuple[str, ...], forced: bool) -> dict[str, float]:
     """Seconds for each shape and pass; nothing if a result is wrong."""
-    out = WORK / "timed"
+    out = VARIANTS / "timed"
     shutil.rmtree(out, ignore_errors=True)
     options = ["--kind", "usual", "--peers", "none", "--dtype", "bfloat16", "--seconds", "0.1"]
     options += ["--device", stage.device, "--out", out, *["--tiny"] * stage.is_rehearsal]
@@ -104,9 +104,10 @@ def _time(stage: Stage, package: Path, ops: tuple[str, ...], forced: bool) -> di
     ).passed:
         return {}
     return {
-        f"{row['op']} {row['shape']}, {name}": timed["contenders"]["own"]["seconds"]
+        f"{row['op']} {row['shape']}, {name}": own.get("device_seconds", own["seconds"])
         for row in results.load(next(out.glob("*.json")))["rows"]
         for name, timed in row.get("passes", {}).items()
+        for own in timed["contenders"].values()
     }
 
 
@@ -135,7 +136,7 @@ def sweep(stage: Stage, build_log: str, only: str) -> Outcome:
         return Outcome(True, "no compiled kernel has such a tunable")
     if stage.is_rehearsal:
         chosen = [_cheapest(chosen)]
-    shutil.rmtree(WORK, ignore_errors=True)
+    shutil.rmtree(VARIANTS, ignore_errors=True)
     link = shlex.split(re.findall(r"^.* -shared .*$", build_log, re.MULTILINE)[-1])
     built = in_parallel(lambda variant: _build(stage, variant, link), chosen)
 
