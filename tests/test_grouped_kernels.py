@@ -230,6 +230,7 @@ def test_operands_at_the_very_end_of_an_allocation(tensor_core_device, counts):
     add(torch.float16, counts=counts).check(tensor_core_device, {"x": at_the_end, "dy": at_the_end})
 
 
+@pytest.mark.usefixtures("large")
 @pytest.mark.parametrize("op", [linear, add])
 def test_offsets_past_32_bits(tensor_core_device, op):
     case = op(torch.float16, 4)
