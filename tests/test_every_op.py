@@ -172,7 +172,7 @@ def beyond_the_grid(request, device):
             torch.float32, n, heads=8, queries=4, head_size=1, norm_add=True
         ),
         "lstm": lambda n: lstm.functional_call(torch.float32, n, ragged=True),
-        "lstm_steps": lambda n: lstm.twin(torch.float32, (n, 1, 2)),
+        "lstm_steps": lambda n: lstm.long_sequence(torch.float32, n),
         "groups": lambda n: grouped_matmul.add(torch.float16, counts=(1,) * n, k=2, n=2),
     }
 )

@@ -133,6 +133,11 @@ def test_c_n_has_the_type_of_c_0(device, dtype, op):
     assert results["output2"].dtype == results["grad_c_0"].dtype == torch.float32
 
 
+def test_65536_steps():
+    """On a GPU, test_every_op.py has this case, as that many steps are beyond a grid."""
+    lstm.long_sequence(torch.float32, 65536).check("cpu")
+
+
 def test_stream_fed_in_chunks(device):
     case = lstm.functional_call(torch.bfloat16, layers=2, steps=12)
     case = case.with_inputs(c_0=normal(2, 3, 8))

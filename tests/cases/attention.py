@@ -63,7 +63,10 @@ def sdpa(
         enable_gqa=kv_heads != heads,
         **options,
     )
-    return Case(ours, reference, inputs, dtype, recover_masks=recover_masks if p else None)
+    sums = dict.fromkeys(["output0", "grad_query"], keys)
+    sums |= dict.fromkeys(["grad_key", "grad_value"], queries * heads // kv_heads)
+    case = Case(ours, reference, inputs, dtype, sum_lengths=sums)
+    return case.but(recover_masks=recover_masks) if p else case
 
 
 def recover_sdpa_mask(shape, p, device):
@@ -133,6 +136,17 @@ def block_inputs(names, dtype, batch, heads, head_size, queries, keys, masks):
     return inputs
 
 
+def block_sum_lengths(inputs, outputs=1):
+    """Sums over the width and a sequence reach every result. A matrix's is over all tokens."""
+    sources = [tensor for name, tensor in inputs.items() if name.startswith("x")]
+    length, (batch, width) = max(map(len, sources)), sources[0].shape[1:]
+    shared = max(length, width)
+    sums = {f"output{index}": shared for index in range(outputs)}
+    for name in inputs:
+        sums[f"grad_{name}"] = max(shared, length * batch) if name.startswith("W") else shared
+    return sums
+
+
 PARAMETERS = {
     "in_proj_weight": "Wqkv",
     "in_proj_bias": "bqkv",
@@ -189,7 +203,7 @@ def module(
 
     wanted = [*(["xq", "xkv"] if cross else ["x"]), *names.values()]
     inputs = block_inputs(wanted, dtype, batch, heads, head_size, queries, keys, masks)
-    case = Case(ours, reference, inputs, dtype)
+    case = Case(ours, reference, inputs, dtype, sum_lengths=block_sum_lengths(inputs))
     if p and (training if is_training is None else is_training):
         shape = (batch, heads, queries, keys if cross else queries)
         return case.but(recover_masks=partial(recover_block_masks, shape, head_size, norm_add, p))
@@ -311,4 +325,5 @@ def raw_pair(dtype, batch=3, *, variant, heads=2, head_size=8, queries=5, keys=7
 
     inputs = block_inputs(takes, dtype, batch, heads, head_size, queries, keys, [mask])
     case = Case(through_autograd(step), reference, inputs, dtype, constants=("padding",))
+    case = case.but(sum_lengths=block_sum_lengths(inputs, outputs=1 + len(by_products)))
     return case.but(recover_masks=returned_masks) if p else case

@@ -30,7 +30,7 @@ def functional_call(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None):
     inputs = _routed(dtype, batch, counts, trailing, k)
     inputs["weight"] = normal(len(inputs["group_ends"]), k, n, dtype=dtype, std=max(k, 1) ** -0.5)
     ours = partial(functional.grouped_matmul, allow_trailing=trailing > 0)
-    return Case(ours, reference, inputs, dtype)
+    return Case(ours, reference, inputs, dtype, sum_lengths=_sum_lengths(inputs, k, n))
 
 
 def linear(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None, bias=True):
@@ -46,7 +46,7 @@ def linear(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None, bias=True):
         return reference(weight=weight.mT, **rest)
 
     inputs |= {name: value.to(dtype) for name, value in layer.state_dict().items()}
-    return Case(ours, linear_reference, inputs, dtype)
+    return Case(ours, linear_reference, inputs, dtype, sum_lengths=_sum_lengths(inputs, k, n))
 
 
 def add(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None, draw=normal):
@@ -56,7 +56,16 @@ def add(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None, draw=normal):
     inputs["dy"] = draw(len(inputs["x"]), n, dtype=dtype)
     inputs["grad"] = draw(len(inputs["group_ends"]), k, n, dtype=wide)
     ours = partial(functional.grouped_matmul_add_, allow_trailing=trailing > 0)
-    return Case(ours, add_reference, inputs, wide, differentiable=False, writes=("grad",))
+    case = Case(ours, add_reference, inputs, wide, differentiable=False, writes=("grad",))
+    return case.but(sum_lengths={"output0": _largest_group(inputs)})
+
+
+def _sum_lengths(inputs, k, n):
+    return {"output0": k, "grad_x": n, "grad_weight": _largest_group(inputs)}
+
+
+def _largest_group(inputs):
+    return max(rows.stop - rows.start for rows in spans(inputs["group_ends"]))
 
 
 def _routed(dtype, batch, counts, trailing, k, draw=normal):

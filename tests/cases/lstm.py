@@ -62,7 +62,7 @@ def functional_call(dtype, batch=3, *, layers=1, directions=1, p=0.0, training=T
         )
 
     inputs = _inputs(dtype, batch, layers, directions, **sizes)
-    case = Case(ours, partial(reference, layers, directions, p), inputs, dtype)
+    case = _case(ours, partial(reference, layers, directions, p), inputs, dtype)
     return _recovering_masks(case) if p and training else case
 
 
@@ -88,7 +88,7 @@ def raw_pair(dtype, batch=3, *, layers=1, directions=1, p=0.0, is_test=False, **
         return [out, *state], backward
 
     inputs = _inputs(dtype, batch, layers, directions, **sizes)
-    case = Case(through_autograd(step), partial(reference, layers, directions, p), inputs, dtype)
+    case = _case(through_autograd(step), partial(reference, layers, directions, p), inputs, dtype)
     return _recovering_masks(case) if p and not is_test else case
 
 
@@ -111,7 +111,25 @@ def twin(dtype, input_shape, state_batch=None, *, feed=None, training=True, **op
         slots = theirs.num_layers * (1 + theirs.bidirectional)
         inputs["h_0"] = normal(slots, *state_batch, theirs.proj_size or 8, dtype=dtype)
         inputs["c_0"] = normal(slots, *state_batch, 8, dtype=dtype)
-    return Case(partial(call, ours), partial(call, theirs), inputs, dtype)
+    return _case(partial(call, ours), partial(call, theirs), inputs, dtype)
+
+
+def long_sequence(dtype, steps, span=256):
+    """One sequence of up to `span` steps, or of a multiple of that many.
+
+    In float64, PyTorch takes minutes over 65,536 steps. But with its initial weights an LSTM
+    forgets its state within `span` steps, so the reference runs a batch of overlapping windows, and
+    keeps the second half of each.
+    """
+    case = twin(dtype, (steps, 1, 2))
+
+    def in_windows(input, **weights):
+        windows = input[:, 0].unfold(0, 2 * span, span).permute(2, 0, 1)
+        out, (h_n, c_n) = case.reference(windows, **weights)
+        kept = torch.cat([out[:span, 0], *out[span:].unbind(1)])
+        return kept[:, None], (h_n[:, -1:], c_n[:, -1:])
+
+    return case.but(reference=in_windows) if steps > span else case
 
 
 def pass_through_weights(inputs):
@@ -135,6 +153,13 @@ def surviving(case, device):
     probe = case.but(inputs=pass_through_weights(case.inputs))
     torch.manual_seed(DROPOUT_SEED)
     return probe.call(device)[0].cpu() > 0.01
+
+
+def _case(ours, reference, inputs, dtype):
+    """A matrix's gradient is one sum over every step of every sequence."""
+    rows = inputs["input"].shape[:-1].numel()
+    sums = {f"grad_{name}": rows for name in inputs if name.startswith("weight")}
+    return Case(ours, reference, inputs, dtype, sum_lengths=sums)
 
 
 def _recovering_masks(case):

@@ -1,7 +1,7 @@
 """A case is one call of an op, with its inputs and a reference to judge it by."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
@@ -33,6 +33,8 @@ class Case:
     writes: tuple[str, ...] = ()  # Inputs that the op is meant to modify.
     # device -> the dropout masks that DROPOUT_SEED gives there, as keywords of `reference`.
     recover_masks: Callable | None = None
+    # For a result that BLAS sums, the number of terms in an element.
+    sum_lengths: dict[str, int] = field(default_factory=dict)
 
     def but(self, **fields):
         return replace(self, **fields)
@@ -72,7 +74,7 @@ class Case:
         exact, plain = self.references(device)
         if same_types:
             assert _types(results) == _types(plain)
-        assert_within_tolerance(results, exact, plain, self.dtype)
+        assert_within_tolerance(results, exact, plain, self.dtype, self.sum_lengths)
 
     def references(self, device):
         """The reference's results in float64, and in the operands' own types."""
