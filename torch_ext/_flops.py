@@ -22,7 +22,7 @@ def _attention(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> in
 
 def _attention_backward(*arguments: Any, **_: Any) -> int:
     """The scores again, and two gradients for each product."""
-    query, key, value = arguments[3:6]
+    query, key, value = arguments[4:7]
     flops: int = 2 * math.prod(query[:3]) * key[2] * (3 * key[3] + 2 * value[3])
     return flops
 
@@ -37,7 +37,7 @@ def _block_products(inputs: Sequence[Any], options: Sequence[Any]) -> tuple[dict
         for name, source in sources.items()
         for weight in [getattr(shapes, name)]
     }
-    is_batch_first = options[-2]
+    is_batch_first = options[7]
     return projections, 2 * math.prod(shapes.input) * memory[1 if is_batch_first else 0]
 
 

@@ -53,6 +53,8 @@ struct AttentionProblem {
   int multiprocessors;
   int batch, heads, key_heads, queries, keys;
   Heads query, key, value, out;
+  // Dense, with a byte for each element of `out`: see remainder.cuh. Optional in forward.
+  uint8_t* remainder;
   float* stats;  // [batch, heads, queries] of SoftmaxStats
   float scale;   // positive
   int diagonal;  // query i sees the keys up to i + this

@@ -54,25 +54,29 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
   return attention;
 }
 
-std::tuple<Tensor, Tensor> attention_forward(const Tensor& query, const Tensor& key,
-                                             const Tensor& value, const OptionalTensor& attn_mask,
-                                             const OptionalTensor& padding_mask,
-                                             const OptionalTensor& dropout_key, double p,
-                                             std::optional<double> scale, int64_t causal) {
+// The output, the statistics, and the remainder. That is an empty vector unless it is of use.
+std::tuple<Tensor, Tensor, Tensor> attention_forward(
+    const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
+    const OptionalTensor& padding_mask, const OptionalTensor& dropout_key, double p,
+    std::optional<double> scale, int64_t causal, bool keeps_remainder) {
   Call call("scaled_dot_product_attention", "query", query);
   Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
                                         dropout_key, p, scale, causal);
   const Sizes q = query.sym_sizes();
   attention.out = empty_heads(call, query, value.sym_size(3));
   attention.stats = call.empty({q[0], q[1], q[2], 2}, call.wide);
+  if (keeps_remainder && has_remainder(call.type, value.sym_size(3)))
+    attention.remainder = call.empty(attention.out.sym_sizes(), at::kByte);
   if (!call.is_meta()) attend(call, attention);
-  return {attention.out, attention.stats};
+  return {attention.out, attention.stats,
+          attention.remainder.defined() ? attention.remainder : call.empty({0}, at::kByte)};
 }
 
 // The gradients of query, key and value, and then of the masks that are wanted.
-std::vector<Tensor> attention_backward(const Tensor& grad_out, const Tensor& out,
-                                       const Tensor& stats, const Tensor& query, const Tensor& key,
-                                       const Tensor& value, const OptionalTensor& attn_mask,
+std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTensor& out,
+                                       const OptionalTensor& remainder, const Tensor& stats,
+                                       const Tensor& query, const Tensor& key, const Tensor& value,
+                                       const OptionalTensor& attn_mask,
                                        const OptionalTensor& padding_mask,
                                        const OptionalTensor& dropout_key, double p,
                                        std::optional<double> scale, int64_t causal,
@@ -81,11 +85,17 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const Tensor& out
   Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
                                         dropout_key, p, scale, causal);
   const Sizes q = query.sym_sizes();
-  call.check_tensor("out", out, {q[0], q[1], q[2], value.sym_size(3)}, "as forward gave it");
-  call.check_tensor("grad_out", grad_out, out.sym_sizes(), "that of out");
+  call.check_tensor("grad_out", grad_out, {q[0], q[1], q[2], value.sym_size(3)},
+                    "that of the output");
+  if (remainder) {
+    attention.out = or_undefined(out);
+    call.check_tensor("out", attention.out, grad_out.sym_sizes(), "as forward gave it");
+    call.check_type("remainder", *remainder, at::kByte);
+    call.check_sizes("remainder", *remainder, grad_out.sym_sizes(), "that of out");
+    if (!call.is_meta()) attention.remainder = call.dense(*remainder, at::kByte);
+  }
   call.check_type("stats", stats, call.wide);
   call.check_sizes("stats", stats, {q[0], q[1], q[2], 2}, "two for each query");
-  attention.out = out;
   attention.stats = stats.contiguous();
 
   const auto like = [&](const Tensor& tensor) {
@@ -118,6 +128,7 @@ void attend(Call& call, const Attention& attention) {
   const char* obstacle = fused_obstacle(call, attention);
   if (obstacle == nullptr) return attend_fused(call, attention);
   call.log("general path", obstacle);
+  if (attention.remainder.defined()) attention.remainder.zero_();
   attend_in_blocks(call, attention);
 }
 
@@ -133,10 +144,13 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =
       "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? key_padding_mask, "
       "Tensor? dropout_key, float p, float? scale, int causal";
-  define<attention_forward>(library, "attention_forward(" + arguments + ") -> (Tensor, Tensor)");
+  define<attention_forward>(library,
+                            "attention_forward(" + arguments +
+                                ", bool keeps_remainder=False) -> (Tensor, Tensor, Tensor)");
   define<attention_backward>(
-      library, "attention_backward(Tensor grad_out, Tensor out, Tensor stats, " + arguments +
-                   ", bool[2] wants_mask_grad) -> Tensor[]");
+      library,
+      "attention_backward(Tensor grad_out, Tensor? out, Tensor? remainder, Tensor stats, " +
+          arguments + ", bool[2] wants_mask_grad) -> Tensor[]");
 }
 
 }  // namespace torch_ext

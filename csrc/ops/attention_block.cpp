@@ -128,6 +128,9 @@ BlockState AttentionBlock::allocate_state(c10::Device device) const {
   if (has(kMemory)) state.projected_memory = empty(activation_sizes(keys, 2), call_.type);
   state.context = empty(activation_sizes(queries, 1), call_.type);
   state.stats = empty({batch, options_.heads, queries, 2}, call_.wide);
+  const SymInt head_size = width / options_.heads;
+  if (options_.keeps_remainder && has_remainder(call_.type, head_size))
+    state.remainder = empty({batch, options_.heads, queries, head_size}, at::kByte);
   return state;
 }
 
@@ -157,7 +160,8 @@ Attention AttentionBlock::attention(const BlockState& state) const {
   softmax.dropout.stored = state.stored.keep;
   if (options_.is_causal) softmax.causal_diagonal = 0;
   for (const auto& [input, values] : masks_) softmax.masks.push_back({values});
-  return {query, key, value, softmax, heads_of(state.context, 0, 1), state.stats, state.stored};
+  return {query,       key,          value,          softmax, heads_of(state.context, 0, 1),
+          state.stats, state.stored, state.remainder};
 }
 
 Tensor AttentionBlock::forward(const BlockState& state) const {
@@ -285,9 +289,14 @@ constexpr BlockNames kModuleNames{"query",
                                   "key_padding_mask",
                                   "attn_mask"};
 
-constexpr std::array kSaved{
-    &BlockState::normed,           &BlockState::mean,    &BlockState::rstd, &BlockState::projected,
-    &BlockState::projected_memory, &BlockState::context, &BlockState::stats};
+constexpr std::array kSaved{&BlockState::normed,
+                            &BlockState::mean,
+                            &BlockState::rstd,
+                            &BlockState::projected,
+                            &BlockState::projected_memory,
+                            &BlockState::context,
+                            &BlockState::stats,
+                            &BlockState::remainder};
 
 // A block as the modules call it. `op` is the module's name, for messages.
 class ModuleCall {
@@ -324,10 +333,17 @@ std::vector<Tensor> attention_block_forward(const OptionalTensors& inputs,
                                             const OptionalTensor& keys, std::string_view op,
                                             int64_t heads, double p, std::optional<double> scale,
                                             bool is_causal, bool is_interleaved,
-                                            bool is_batch_first, bool has_own_residual_type) {
-  const ModuleCall module(
-      op, inputs, keys, p,
-      {heads, {}, scale, is_causal, is_interleaved, is_batch_first, has_own_residual_type});
+                                            bool is_batch_first, bool has_own_residual_type,
+                                            bool keeps_remainder) {
+  const ModuleCall module(op, inputs, keys, p,
+                          {heads,
+                           {},
+                           scale,
+                           is_causal,
+                           is_interleaved,
+                           is_batch_first,
+                           has_own_residual_type,
+                           keeps_remainder});
   const BlockState state = module.block.allocate_state(module.call.device);
   std::vector results{module.block.forward(state)};
   for (const auto member : kSaved) {
@@ -342,10 +358,17 @@ std::vector<Tensor> attention_block_backward(const Tensor& grad_out, at::TensorL
                                              const OptionalTensor& keys, std::string_view op,
                                              int64_t heads, double p, std::optional<double> scale,
                                              bool is_causal, bool is_interleaved,
-                                             bool is_batch_first, bool has_own_residual_type) {
-  const ModuleCall module(
-      op, inputs, keys, p,
-      {heads, {}, scale, is_causal, is_interleaved, is_batch_first, has_own_residual_type});
+                                             bool is_batch_first, bool has_own_residual_type,
+                                             bool keeps_remainder) {
+  const ModuleCall module(op, inputs, keys, p,
+                          {heads,
+                           {},
+                           scale,
+                           is_causal,
+                           is_interleaved,
+                           is_batch_first,
+                           has_own_residual_type,
+                           keeps_remainder});
   const Tensor input = *inputs.get(kInput);
   module.call.check_type("grad_out", grad_out, input.scalar_type());
   module.call.check_sizes("grad_out", grad_out, input.sym_sizes(), "that of query");
@@ -373,7 +396,8 @@ std::vector<Tensor> attention_block_backward(const Tensor& grad_out, at::TensorL
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =
       "Tensor?[] inputs, Tensor? keys, str op, int heads, float p, float? scale, bool is_causal, "
-      "bool is_interleaved, bool is_batch_first, bool has_own_residual_type";
+      "bool is_interleaved, bool is_batch_first, bool has_own_residual_type, bool "
+      "keeps_remainder=False";
   define<attention_block_forward>(library,
                                   "attention_block_forward(" + arguments + ") -> Tensor[]");
   define<attention_block_backward>(

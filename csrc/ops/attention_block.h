@@ -38,13 +38,14 @@ struct BlockOptions {
   bool is_interleaved = true;  // packed rows are [heads, 3, size], not [3, heads, size]
   bool is_batch_first = false;
   bool has_own_residual_type = false;  // as under autocast: the input and output need not be cast
+  bool keeps_remainder = false;        // of the context: see Attention
 };
 
 // What forward leaves for backward. Activations are laid out as the input is.
 struct BlockState {
   Tensor normed, mean, rstd;
   Tensor projected, projected_memory, context;
-  Tensor stats;
+  Tensor stats, remainder;
   Attention::Stored stored;  // for raw only, as is the next
   Tensor residual_keep;
 };

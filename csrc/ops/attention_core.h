@@ -18,7 +18,14 @@ struct Attention {
   struct Stored {
     Tensor probabilities, dropped, keep, scores;
   } stored;
+
+  // Optional; dense bytes with the shape of `out`, which hold its next bits after rounding. Only
+  // the fused backward reads `out`, and it needs these too.
+  Tensor remainder;
 };
+
+// Whether a backward pass on a GPU could be fused, and so forward should keep a remainder.
+bool has_remainder(ScalarType type, const SymInt& value_size);
 
 struct AttentionGradients {
   Tensor query, key, value;

@@ -38,22 +38,26 @@ class Pass {
     const auto size = [](const Tensor& tensor, int dim) {
       return static_cast<int>(tensor.size(dim));
     };
-    problem = {.dtype = kernel_type(call.type),
-               .unit = matrix_unit(call),
-               .multiprocessors = device::multiprocessor_count(call.device),
-               .batch = size(attention.query, 0),
-               .heads = size(attention.query, 1),
-               .key_heads = size(attention.key, 1),
-               .queries = size(attention.query, 2),
-               .keys = size(attention.key, 2),
-               .query = read(attention.query),
-               .key = read(attention.key),
-               .value = read(attention.value),
-               .stats = const_cast<float*>(attention.stats.const_data_ptr<float>()),
-               .scale = static_cast<float>(softmax.scale),
-               .diagonal =
-                   static_cast<int>(softmax.causal_diagonal.value_or(AttentionProblem::kNotCausal)),
-               .dropout = softmax.dropout.describe(call)};
+    problem = {
+        .dtype = kernel_type(call.type),
+        .unit = matrix_unit(call),
+        .multiprocessors = device::multiprocessor_count(call.device),
+        .batch = size(attention.query, 0),
+        .heads = size(attention.query, 1),
+        .key_heads = size(attention.key, 1),
+        .queries = size(attention.query, 2),
+        .keys = size(attention.key, 2),
+        .query = read(attention.query),
+        .key = read(attention.key),
+        .value = read(attention.value),
+        .remainder = attention.remainder.defined()
+                         ? const_cast<uint8_t*>(attention.remainder.const_data_ptr<uint8_t>())
+                         : nullptr,
+        .stats = const_cast<float*>(attention.stats.const_data_ptr<float>()),
+        .scale = static_cast<float>(softmax.scale),
+        .diagonal =
+            static_cast<int>(softmax.causal_diagonal.value_or(AttentionProblem::kNotCausal)),
+        .dropout = softmax.dropout.describe(call)};
     for (const Mask& mask : softmax.masks) add_mask(mask);
     for (MaskSurvey* survey : {&problem.key_survey, &problem.full_survey}) {
       survey->findings = scratch<uint8_t>(survey->patches());
@@ -127,6 +131,10 @@ bool fits_32_bits(const Attention& attention) {
 
 }  // namespace
 
+bool has_remainder(ScalarType type, const SymInt& value_size) {
+  return c10::elementSize(type) == 2 && value_size <= AttentionProblem::kMaxHeadSize;
+}
+
 const char* fused_obstacle(const Call& call, const Attention& attention,
                            const AttentionGradients& gradients) {
   if (const char* obstacle = tensor_core_obstacle(call)) return obstacle;
@@ -142,6 +150,8 @@ const char* fused_obstacle(const Call& call, const Attention& attention,
       !std::isnormal(scale) || scale < 0) {
     return "the fused kernels need a positive scale";
   }
+  if (gradients.query.defined() && !attention.remainder.defined())
+    return "forward kept no remainder of the output";
   for (const Tensor& grad : gradients.masks) {
     if (!grad.defined()) continue;
     if (grad.size(2) == 1 || grad.size(3) == 1)

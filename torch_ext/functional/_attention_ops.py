@@ -1,5 +1,6 @@
 """The differentiable ops of attention on our kernels: the core, and the whole block."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch_ext._autograd import (
     define_function,
     define_op,
     final_derivative,
+    needs_grad,
     scatter,
 )
 from torch_ext._extension import ops
@@ -18,10 +20,13 @@ from torch_ext._extension import ops
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, *arguments: object) -> Tensor:
-        results: list[Tensor] = ops.attention_forward.default(*arguments)
-        out, stats = results
-        ctx.save_for_backward(out, stats, *arguments[:6])
+    def forward(ctx: Context, *arguments: Any) -> Tensor:
+        keeps_remainder = any(ctx.needs_input_grad) and not arguments[0].is_cpu
+        results: list[Tensor] = ops.attention_forward.default(*arguments, keeps_remainder)
+        out, stats, remainder = results
+        # Only the fused backward reads the output. Otherwise the caller may change it in place.
+        output = (out, remainder) if remainder.dim() > 1 else (None, None)
+        ctx.save_for_backward(*output, stats, *arguments[:6])
         ctx.options = arguments[6:]
         return out
 
@@ -62,13 +67,29 @@ class BlockInputs(NamedTuple):
 _INPUTS = len(BlockInputs._fields)
 
 
+@torch.enable_grad()  # type: ignore[no-untyped-call]
+def _shape_of(tensor: Tensor) -> Tensor:
+    """Zeros that take no memory. They stay in the graph, so that a double backward is noticed."""
+    return tensor[:0].sum(dtype=tensor.dtype).expand(tensor.shape)
+
+
+def _read_by_backward(tensors: Sequence[Any], needs_input_grad: Sequence[bool]) -> BlockInputs:
+    """Of a frozen projection's input only the shape is kept, so that the caller may change it."""
+    inputs, needs = BlockInputs._make(tensors), BlockInputs._make(needs_input_grad[:_INPUTS])
+    if not needs.in_weight and inputs.gamma is None:
+        inputs = inputs._replace(input=_shape_of(inputs.input))
+    if not needs.memory_weight and inputs.memory is not None:
+        inputs = inputs._replace(memory=_shape_of(inputs.memory))
+    return inputs
+
+
 class _AttentionBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, *arguments: Any) -> Tensor:
         inputs, (keys, *options) = arguments[:_INPUTS], arguments[_INPUTS:]
         results: list[Tensor] = ops.attention_block_forward.default(inputs, keys, *options)
         out, *saved = results
-        ctx.save_for_backward(*inputs, keys, *saved)
+        ctx.save_for_backward(*_read_by_backward(inputs, ctx.needs_input_grad), keys, *saved)
         ctx.options = options
         return out
 
@@ -87,9 +108,14 @@ class _AttentionBlock(torch.autograd.Function):
         return scatter(gradients, ctx.needs_input_grad)
 
 
+def _run_block(*arguments: Any) -> Any:
+    keeps_remainder = needs_grad(*arguments[:_INPUTS]) and not arguments[0].is_cpu
+    return _AttentionBlock.apply(*arguments, keeps_remainder)  # type: ignore[no-untyped-call]
+
+
 attention_block_op = define_op(
     f"attention_block({', '.join(f'Tensor? {name}' for name in BlockInputs._fields)}, "
     "Tensor? keys, str op, int heads, float p, float? scale, bool is_causal, bool is_interleaved, "
     "bool is_batch_first, bool has_own_residual_type) -> Tensor",
-    _AttentionBlock.apply,
+    _run_block,
 )

@@ -98,7 +98,8 @@ __device__ __forceinline__ void run_key_tile(const AttentionBackward& params, co
       to_probabilities<T, kSize>(p[0], first, problem, shared.terms[stage], tile, kind, key);
       multiply<T, kSize, false>(grad, from_rows(shared.value, row), shared.grad_out[stage], first);
       LeftOperand<kAtOnce> dropped[1], grad_scores[1];
-      to_score_gradients<T>(p[0], grad[0], first, shared.terms[stage], dropout, drawn, dropped[0]);
+      to_score_gradients<T>(p[0], grad[0], first, shared.terms[stage], kind, dropout, drawn,
+                            dropped[0]);
       add_grad_mask(grad[0], first, params, tile, key);
       narrow<T>(grad[0], grad_scores[0]);
       share_rows(shared.grad_scores, grad_scores[0], row, first);

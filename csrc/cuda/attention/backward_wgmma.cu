@@ -144,7 +144,8 @@ __device__ __forceinline__ bool consume_tile(Storage<T, kSize>& shared,
   ptx::wgmma_wait();
   ptx::pin(grad);
   LeftOperand<kTileQueries> dropped, grad_scores;
-  to_score_gradients<T>(p, grad, 0, shared.terms[stage], dropout, drawn, dropped);
+  to_score_gradients<T>(p, grad, 0, shared.terms[stage], note.kind & ~kEndsItem, dropout, drawn,
+                        dropped);
   add_grad_mask(grad, 0, params, note.tile, key);
   narrow<T>(grad, grad_scores);
 

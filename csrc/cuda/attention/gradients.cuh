@@ -56,10 +56,16 @@ __device__ __forceinline__ void to_probabilities(float (&scores)[kGroups][4], ui
 template <class T, int kGroups>
 __device__ __forceinline__ void to_score_gradients(float (&p)[kGroups][4],
                                                    float (&grad)[kGroups][4], uint32_t first,
-                                                   const QueryTerms& terms,
+                                                   const QueryTerms& terms, TileKind kind,
                                                    const FragmentDropout& dropout, uint32_t drawn,
                                                    LeftOperand<8 * kGroups>& dropped) {
   const float* deltas = terms.delta + first;
+  // A hidden value may be so large that dO V^T overflows, which no fp16 can be.
+  if (!std::is_same_v<T, __half> && kind != kVisible) {
+    for_each_element(grad, [&](float& value, int group, int i) {
+      if (p[group][i] == 0) value = 0;
+    });
+  }
   if (dropout) {
     for_each_element(grad, [&](float& value, int group, int i) {
       const float centre = p[group][i] * term_of(deltas, group, i);

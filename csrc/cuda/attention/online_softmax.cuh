@@ -3,6 +3,7 @@
 
 #include "cuda/attention/dropout.cuh"
 #include "cuda/attention/masks.cuh"
+#include "cuda/attention/remainder.cuh"
 #include "kernels/softmax_dropout.h"
 
 namespace torch_ext::cuda::attention {
@@ -86,7 +87,7 @@ class OnlineSoftmax {
     for_each_element(out, [&](float& value, int, int i) { value *= correction_[i / 2]; });
   }
 
-  // Normalises the output and writes it, with the statistics.
+  // Normalises the output and writes it, with what backward needs.
   template <int kGroups>
   __device__ __forceinline__ void finish(float (&out)[kGroups][4], const Queries& queries) const {
     const auto& [problem, head, first] = queries;
@@ -106,6 +107,9 @@ class OnlineSoftmax {
     const Heads& target = problem.out;
     store_rows(out, target.row<T>(head.batch, head.index, first), target.row_stride, rows,
                target.size);
+    if (problem.remainder != nullptr)
+      store_remainders<T>(out, problem.remainder + queries.position() * target.size, rows,
+                          target.size);
   }
 
  private:

@@ -74,6 +74,7 @@ __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
   const Head head = head_of_block(params);
   const int row = threadIdx.x / kLanesPerQuery,
             query = blockIdx.x % params.query_tiles * kTileQueries + row;
+  const int64_t position = Queries{problem, head, query}.position();
 
   float dot = 0;
 #pragma unroll
@@ -85,8 +86,10 @@ __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
           reinterpret_cast<const uint4*>(tensor.row<T>(head.batch, head.index, query) + col)));
     };
     const Pack<T> out = load(problem.out), grad_out = load(params.grad_out);
+    const auto remainders = bit_cast<Pack<uint8_t>>(__ldg(
+        reinterpret_cast<const uint2*>(problem.remainder + position * problem.out.size + col)));
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) dot += out[i] * grad_out[i];
+    for (int i = 0; i < kPack; ++i) dot += with_remainder<T>(out[i], remainders[i]) * grad_out[i];
   }
 #pragma unroll
   for (int distance = 1; distance < kLanesPerQuery; distance *= 2)
@@ -95,8 +98,7 @@ __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
   if (threadIdx.x % kLanesPerQuery == 0) {
     // A query with nothing to see, or past the end, has an inverse sum of 0 and so P = 0.
     const auto* all_stats = reinterpret_cast<const SoftmaxStats<float>*>(problem.stats);
-    const auto stats = query < problem.queries ? all_stats[Queries{problem, head, query}.position()]
-                                               : SoftmaxStats<float>{};
+    const auto stats = query < problem.queries ? all_stats[position] : SoftmaxStats<float>{};
     const bool is_moderate = fabsf(stats.shift) <= kModerateShift;
     const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
     QueryTerms& terms = params.terms[blockIdx.x];
