@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import torch_ext
+from examples.device import choose_device
 from examples.model import LanguageModel
 from examples.plain_model import PlainLanguageModel
 from examples.text import Batch, make_batch, passages_or_exit
@@ -69,14 +70,6 @@ def quantisation_errors(model: LanguageModel, batch: Batch) -> dict[object, floa
         restored = torch_ext.functional.dequantize(codes, scale, src_type=code_type)
         errors[code_type] = ((restored - exact).norm() / exact.norm()).item()
     return errors
-
-
-def choose_device() -> torch.device:
-    if torch.cuda.is_available() and torch_ext._build_info.CUDA_VERSION:
-        return torch.device("cuda")
-    reason = "there is no GPU" if torch_ext._build_info.CUDA_VERSION else "the build had no nvcc"
-    print(f"Left out: the CUDA kernels, because {reason}.")
-    return torch.device("cpu")
 
 
 def main(arguments: list[str] | None = None) -> None:

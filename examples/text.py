@@ -1,4 +1,4 @@
-"""Cuts a text into ragged batches of bytes."""
+"""Reads a text, and cuts it into ragged batches of bytes."""
 
 import argparse
 import random
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 LONGEST = 128
+MANUAL = "\n\n".join(topics.values()).encode()
 
 
 class Batch(NamedTuple):
@@ -20,21 +21,30 @@ class Batch(NamedTuple):
     targets: Tensor  # the byte after each of text, without the padding
 
 
-def read_passages(path: Path | None) -> list[bytes]:
-    """Distinct paragraphs, cut to length and shuffled. The default is Python's own manual."""
-    text = path.read_bytes() if path else "\n\n".join(topics.values()).encode()
-    paragraphs = [b" ".join(paragraph.split()) for paragraph in re.split(rb"\n\s*\n", text)]
-    pieces = (p[at : at + LONGEST + 1] for p in paragraphs for at in range(0, len(p), LONGEST + 1))
+def read_or_exit(parser: argparse.ArgumentParser, path: Path | None) -> bytes:
+    """The default is Python's own manual."""
+    try:
+        return path.read_bytes() if path else MANUAL
+    except OSError as error:
+        parser.error(f"cannot read {path}: {error.strerror}")
+
+
+def paragraphs(text: bytes) -> list[bytes]:
+    """Each on one line."""
+    return [b" ".join(paragraph.split()) for paragraph in re.split(rb"\n\s*\n", text)]
+
+
+def make_passages(text: bytes) -> list[bytes]:
+    """Distinct paragraphs, cut to length and shuffled."""
+    size = LONGEST + 1
+    pieces = (p[at : at + size] for p in paragraphs(text) for at in range(0, len(p), size))
     passages = list(dict.fromkeys(piece for piece in pieces if len(piece) > 1))
     random.Random(0).shuffle(passages)
     return passages
 
 
 def passages_or_exit(parser: argparse.ArgumentParser, path: Path | None) -> list[bytes]:
-    try:
-        passages = read_passages(path)
-    except OSError as error:
-        parser.error(f"cannot read {path}: {error.strerror}")
+    passages = make_passages(read_or_exit(parser, path))
     if len(passages) < 10:
         parser.error(f"the text must give at least 10 passages, but gives {len(passages)}")
     return passages

@@ -48,6 +48,6 @@ def test_the_demo_explains_an_unusable_text(tmp_path, capsys, content, message):
 
 
 def test_the_default_text_has_passages_of_many_lengths():
-    lengths = {len(passage) - 1 for passage in text.read_passages(None)}
+    lengths = {len(passage) - 1 for passage in text.make_passages(text.MANUAL)}
     assert len(lengths) > 100
     assert 1 <= min(lengths) < max(lengths) == text.LONGEST

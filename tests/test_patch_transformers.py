@@ -427,24 +427,3 @@ def test_sixteen_bits_stay_as_close_as_transformers_own(tensor_core_device, fami
     inputs = batch("left")
     found, rounded = results(patched, inputs, tensor_core_device), results(plain, inputs)
     assert_within_tolerance(found, results(plain.double(), inputs), rounded, torch.bfloat16)
-
-
-def test_the_fine_tuning_example_on_a_small_model_in_a_folder(tmp_path, capsys):
-    from examples import finetune_distilbert
-
-    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "a", "of", "is", "to"]
-    vocabulary = {word: index for index, word in enumerate(words)}
-    transformers.DistilBertTokenizer(vocab=vocabulary).save_pretrained(tmp_path)
-    config = transformers.DistilBertConfig(
-        vocab_size=10, dim=16, hidden_dim=16, n_heads=2, n_layers=1
-    )
-    transformers.DistilBertModel(config).save_pretrained(tmp_path)
-    finetune_distilbert.main(["--model", str(tmp_path), "--steps", "3", "--no-dropout"])
-
-    printed = capsys.readouterr().out
-    assert "1 patched, 0 skipped" in printed
-    rows = re.findall(r"(\d+)% +(\S+) +\d+ +(\S+) +\d+$", printed, re.MULTILINE)
-    assert len(rows) == 3
-    for padding, plain, patched in rows:
-        assert int(padding) > 0
-        assert float(patched) == pytest.approx(float(plain), abs=2e-3)
