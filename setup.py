@@ -1,6 +1,6 @@
 """Builds the one extension module, `torch_ext._C`, against the torch that is installed.
 
-TORCH_EXT_CUDA        1 makes a missing nvcc an error; 0 builds for the CPU only
+TORCH_EXT_CUDA        0 builds for the CPU only; 1 makes a missing nvcc an error even with no GPU
 TORCH_EXT_CPU         avx2 or generic; by default, what this machine has
 TORCH_CUDA_ARCH_LIST  such as "8.0 9.0"; by default, this machine's GPUs
 TORCH_EXT_TRAP_HANGS  1 makes a kernel fail, not hang, when it has waited for seconds; for testing
@@ -15,6 +15,7 @@ from setuptools import setup
 from torch.utils import cpp_extension
 
 SOURCES = Path("csrc")
+OBJECTS = "build/objects"
 CPU_FLAGS = {
     "avx2": ["-DCPU_CAPABILITY=AVX2", "-DCPU_CAPABILITY_AVX2", "-mavx2", "-mfma", "-mf16c"],
     "generic": ["-DCPU_CAPABILITY=DEFAULT"],
@@ -26,13 +27,20 @@ def choose_cuda() -> bool:
     wish = os.environ.get("TORCH_EXT_CUDA", "")
     if wish not in ("", "0", "1"):
         raise SystemExit(f"TORCH_EXT_CUDA must be 0 or 1, but is {wish!r}")
+    if wish == "0":
+        return False
     home = cpp_extension.CUDA_HOME
     if torch.version.cuda is None:
         obstacle = f"torch {torch.__version__} was built without CUDA"
     elif home is None or not Path(home, "bin", "nvcc").exists():
         obstacle = f"nvcc was not found; install CUDA {torch.version.cuda} or set CUDA_HOME"
+        if torch.cuda.device_count() > 0:
+            raise SystemExit(
+                f"torch_ext: this machine has a GPU, but {obstacle}. "
+                "To build for the CPU only, set TORCH_EXT_CUDA=0."
+            )
     else:
-        return wish != "0"
+        return True
     if wish == "1":
         raise SystemExit(f"TORCH_EXT_CUDA=1 asks for the CUDA kernels, but {obstacle}")
     print(f"torch_ext: leaving out the CUDA kernels: {obstacle}")
@@ -72,6 +80,22 @@ def nvcc_targets(architectures: list[str]) -> list[str]:
     return flags
 
 
+def check_folders(with_cuda: bool) -> None:
+    """PyTorch puts paths into a ninja file unescaped, and nvcc hands them to a shell."""
+    for folder, in_ninja in ((Path.cwd(), "$:|\n"), (Path(torch.__file__).parent, "$\n")):
+        if found := set(str(folder)) & set(in_ninja + '"`' * with_cuda):
+            raise SystemExit(
+                f"torch_ext: the compiler's tools cannot take a path that contains {min(found)!r}, "
+                f"as {folder} does. Move that folder, or rename it."
+            )
+
+
+def relative_include() -> list[str]:
+    """nvcc misreads an -I that has an apostrophe or a comma. ninja runs it in OBJECTS."""
+    is_misread = not set("',").isdisjoint(os.getcwd())
+    return [f"-I{os.path.relpath(SOURCES, OBJECTS)}"] if is_misread else []
+
+
 def files(*patterns: str) -> list[str]:
     return sorted(str(path) for pattern in patterns for path in SOURCES.rglob(pattern))
 
@@ -87,6 +111,7 @@ def record_build(architectures: list[str], cpu: str) -> None:
 
 
 with_cuda, cpu = choose_cuda(), choose_cpu()
+check_folders(with_cuda)
 architectures = choose_architectures() if with_cuda else []
 record_build(architectures, cpu)
 
@@ -113,6 +138,7 @@ setup(
                 "nvcc": [
                     "-std=c++20",
                     "-O3",
+                    *relative_include(),
                     "--no-compress",
                     "-Xcompiler=-fvisibility=hidden",
                     *["-DTORCH_EXT_TRAP_HANGS"] * (os.environ.get("TORCH_EXT_TRAP_HANGS") == "1"),
@@ -125,5 +151,5 @@ setup(
     cmdclass={"build_ext": cpp_extension.BuildExtension},
     # `force` leaves it to ninja to tell what is stale. setuptools would keep the old module after
     # a change of torch or of TORCH_EXT_CUDA.
-    options={"build": {"build_temp": "build/objects"}, "build_ext": {"force": True}},
+    options={"build": {"build_temp": OBJECTS}, "build_ext": {"force": True}},
 )
