@@ -2,26 +2,36 @@
 
 SHELL := bash
 .DELETE_ON_ERROR:
-.PHONY: help build demo test lint lint-cpp install-check budgets conformance architectures
-.PHONY: bench performance gpu-check gpu-wheels
+.PHONY: help build demo finetune test test-newest-torch lint lint-cpp install-check budgets
+.PHONY: conformance architectures bench performance gpu-check gpu-wheels
 
 PYTHON ?= python3
+OUT ?= build/gpu-check/out
+
+# A user's text stays text. `value` keeps make from expanding it, and a recipe reads it from the
+# environment, as "$$NAME". ARGS is the exception: it is words for the shell.
+$(foreach name,ARGS CUDA_HOME CUDA_PATH MODEL OUT PYTHON TEXT, \
+  $(if $(value $(name)),$(eval override export $(name) := $$(value $(name)))))
+quote = '$(subst ','\'',$(1))'
+
 VENV_PYTHON := .venv/bin/python
 VENV := .venv/installed
 # Empty where there is none. The order is PyTorch's.
-NVCC := $(wildcard $(or $(addsuffix /bin/nvcc,$(or $(CUDA_HOME),$(CUDA_PATH))), \
-                        $(shell command -v nvcc),/usr/local/cuda/bin/nvcc))
+TOOLKIT := $(or $(CUDA_HOME),$(CUDA_PATH))
+export NVCC := $(shell $(if $(TOOLKIT),command -v -- $(call quote,$(TOOLKIT)/bin/nvcc), \
+                            command -v nvcc || command -v /usr/local/cuda/bin/nvcc))
 
-export PATH := $(CURDIR)/.venv/bin:$(PATH)
+export PATH := $(CURDIR)/.venv/bin:$(value PATH)
 export MAX_JOBS ?= $(shell nproc)
-export PYTORCH_NVCC := '$(CURDIR)/tools/strict-nvcc' $(NVCC)
+# PyTorch writes this into a ninja file, where a dollar sign must be doubled.
+export PYTORCH_NVCC := $(subst $$,$$$$,$(call quote,$(CURDIR)/tools/strict-nvcc) $(call quote,$(NVCC)))
 
 help:
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-14s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-18s %s\n", $$1, $$2 }' Makefile
 
 # The .pth file makes the package importable from any folder.
 $(VENV): requirements.txt
-	test -x $(VENV_PYTHON) || $(PYTHON) -m venv .venv
+	test -x $(VENV_PYTHON) || "$$PYTHON" -m venv .venv
 	$(VENV_PYTHON) -m pip install --disable-pip-version-check -r $<
 	pwd > "$$($(VENV_PYTHON) -c 'import site; print(site.getsitepackages()[0])')/torch_ext.pth"
 	touch $@
@@ -31,11 +41,26 @@ build: $(VENV) ## Build the extension in place
 	$(VENV_PYTHON) setup.py build_ext --inplace --force
 
 demo: build ## Train a small language model through every family; TEXT=file chooses the text
-	$(VENV_PYTHON) -m examples.language_model $(if $(TEXT),--text '$(TEXT)') $(ARGS)
+	$(VENV_PYTHON) -m examples.language_model $(if $(TEXT),--text="$$TEXT") $(ARGS)
+
+finetune: build ## Fine-tune MiniLM with and without `patch`; TEXT=file, MODEL=name, ARGS=--simulate
+	$(VENV_PYTHON) -m examples.finetune $(if $(TEXT),--text="$$TEXT") \
+	  $(if $(MODEL),--model="$$MODEL") $(ARGS)
 
 # The suite builds the simulator when it needs it.
 test: build ## Run the suite; ARGS go to pytest
 	$(VENV_PYTHON) -m pytest -n 2 $(ARGS)
+
+# A copy of the working tree, with torch unpinned. Its .venv and its objects last between runs.
+NEWEST := build/newest-torch
+
+test-newest-torch: ## Run the CPU's suite on the newest torch, apart from the build
+	mkdir -p $(NEWEST)
+	find $(NEWEST) -mindepth 1 -maxdepth 1 ! -name .venv ! -name build -exec rm -rf {} +
+	set -o pipefail; git ls-files -z --cached --others --exclude-standard \
+	  | tar --create --null --ignore-failed-read --files-from - | tar --extract -C $(NEWEST)
+	sed -i 's/^torch==.*/torch/' $(NEWEST)/requirements.txt
+	PIP_UPGRADE=1 $(MAKE) -C $(NEWEST) test TORCH_EXT_CUDA=0
 
 install-check: $(VENV) ## Install from the sdist, a wheel and a git URL, and train with each
 	$(VENV_PYTHON) tools/install_check.py $(ARGS)
@@ -55,7 +80,8 @@ lint-cpp:
 	@echo clang-format; clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy; printf '%s\n' $(filter-out $(NEEDS_CUDA_HEADERS),$(TORCH_FREE)) \
 	  | xargs -P $(MAX_JOBS) -I {} clang-tidy --quiet {} -- -x c++ -std=c++20 -w -march=native \
-	      -Icsrc -Itests/simulator/csrc -isystem $(dir $(realpath $(NVCC)))../include
+	      -Icsrc -Itests/simulator/csrc \
+	      $(if $(NVCC),-isystem "$$(dirname -- "$$(realpath -- "$$NVCC")")/../include")
 
 budgets: build ## Hold each kernel to its registers, spills, bytes moved and instructions
 	$(VENV_PYTHON) -m pytest tests/budgets --devices sim $(ARGS)
@@ -74,7 +100,7 @@ architectures: $(CUBINS) ## Compile the kernels for every supported GPU, apart f
 define compile_for
 build/sm_$(1)/%.cubin: csrc/cuda/%.cu
 	@mkdir -p $$(@D)
-	tools/strict-nvcc $$(or $$(NVCC),nvcc) -std=c++20 -O3 -Icsrc -arch=sm_$(1) -MMD -MP -cubin $$< -o $$@
+	tools/strict-nvcc "$$$${NVCC:-nvcc}" -std=c++20 -O3 -Icsrc -arch=sm_$(1) -MMD -MP -cubin $$< -o $$@
 endef
 $(foreach sm,$(ARCHITECTURES),$(eval $(call compile_for,$(sm))))
 -include $(CUBINS:.cubin=.d)
@@ -85,13 +111,11 @@ bench: build ## Time every op beside its peers; ARGS go to `python -m benchmarks
 performance: $(VENV) ## Write docs/performance.md from benchmarks/results
 	$(VENV_PYTHON) -m benchmarks.report
 
-OUT ?= build/gpu-check/out
-
 gpu-check: ## Build and test on a GPU, with no network; STAGES=bench times; OUT=folder
-	$(PYTHON) -m tools.gpu_check --out '$(OUT)' $(STAGES) $(ARGS)
+	"$$PYTHON" -m tools.gpu_check --out="$$OUT" $(STAGES) $(ARGS)
 
 GPU_PYTHON ?= 3.12
-DOWNLOAD := $(PYTHON) -m pip download --disable-pip-version-check -q --dest build/wheels \
+DOWNLOAD := "$$PYTHON" -m pip download --disable-pip-version-check -q --dest build/wheels \
   --only-binary :all: --python-version $(GPU_PYTHON) --constraint requirements.txt
 
 # peft's other dependency is torch, which that machine has, with a numpy that suits it.

@@ -6,6 +6,7 @@ runs this, so nothing is downloaded: to try another torch, run it with that torc
 
 import argparse
 import os
+import shlex
 import shutil
 import site
 import subprocess
@@ -49,7 +50,7 @@ print(f"the loss fell from {losses[0]:.3f} to {losses[-1]:.3f} on {device}")
 def run(*command: str | Path, cwd: Path) -> str:
     result = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     if result.returncode != 0:
-        sys.exit(f"{result.stdout}{result.stderr}\nfailed: {' '.join(map(str, command))}")
+        sys.exit(f"{result.stdout}{result.stderr}\nfailed: {shlex.join(map(str, command))}")
     return result.stdout.strip()
 
 
