@@ -83,8 +83,8 @@ def _build(stage: Stage, variant: Variant, link: list[str]) -> bool:
         old, new = str(_object(source)), str(variant.folder / f"{number}.o")
         command = stage.run("ninja", "-C", OBJECTS, "-t", "commands", old).last_line
         definition = f"-D{PREFIX}{variant.name}={variant.value}"
-        changed = f"{command.replace(old, new)} {definition}"
-        if not stage.run("bash", "-c", changed, cwd=OBJECTS).passed:
+        words = [word.replace(old, new) for word in shlex.split(command)]
+        if not stage.run(*words, definition, cwd=OBJECTS).passed:
             return False
         link = [new if word == old else word for word in link]
     output = link.index("-o") + 1
