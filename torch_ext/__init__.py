@@ -1,5 +1,8 @@
 """Fused training operators for PyTorch, on CUDA and the CPU."""
 
+from torch_ext import _extension  # noqa: F401  # First, as it checks the build against torch.
+
+# isort: split
 from torch_ext import _compiler, _flops, functional, integrations, nn, raw  # noqa: F401
 from torch_ext._code_formats import hifloat8
 from torch_ext._kernels import use_kernels

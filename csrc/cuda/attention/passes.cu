@@ -77,7 +77,7 @@ __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
   const int64_t position = Queries{problem, head, query}.position();
 
   float dot = 0;
-#pragma unroll
+#pragma unroll 1
   for (int first = 0; first < kSize; first += kLanesPerQuery * kPack) {
     const int col = first + threadIdx.x % kLanesPerQuery * kPack;
     if (query >= problem.queries || col >= problem.out.size) break;
