@@ -53,10 +53,13 @@ def cases_of(
 ) -> Iterator[Case]:
     """Every type for the usual kind, and the first type for the others."""
     benchmark = BENCHMARKS[op]
-    dtypes = dtypes or list(benchmark.gpu_dtypes if device.type == "cuda" else CPU_DTYPES)
+    is_on_gpu = device.type == "cuda"
+    also_float32 = is_on_gpu and not tiny and not dtypes
+    dtypes = dtypes or list(benchmark.gpu_dtypes if is_on_gpu else CPU_DTYPES)
     shapes = benchmark.tiny if tiny else getattr(benchmark, device.type)
-    for dtype in dtypes:
-        yield from (Case(op, "usual", shape, Data(device, dtype)) for shape in shapes)
+    usual = [(shape, dtype) for dtype in dtypes for shape in shapes]
+    usual += [(shape, torch.float32) for shape in benchmark.cuda_float32 if also_float32]
+    yield from (Case(op, "usual", shape, Data(device, dtype)) for shape, dtype in usual)
     if benchmark.is_whole_step:
         return
     data, first = Data(device, dtypes[0]), shapes[0]

@@ -71,6 +71,7 @@ class Benchmark:
     tiny: Sequence[Any]  # one of each sort; the first also shows the host's cost of a call
     memory: Sequence[Any] = ()  # two, of which the second is ten times as long
     gpu_dtypes: Sequence[torch.dtype] = (torch.bfloat16,)
+    cuda_float32: Sequence[Any] = ()  # shapes for a GPU in fp32, which show the default's choice
     is_whole_step: bool = False  # then only the usual shapes are run
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -22,9 +23,11 @@ class Shape(NamedTuple):
     batch: int
     heads: int
     length: int
-    mask: str  # padding (at 70% fill), causal, bias or none
+    # padding (at 70% fill), causal, dense (those two in one boolean mask), bias or none
+    mask: str
     head_size: int = 64
     p: float = 0.1
+    one_query: bool = False  # and no gradients, as in generation
 
 
 def on_backend(backend: SDPBackend, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -50,27 +53,32 @@ def flex(shape: Shape, qkv: list[Tensor], padding: Tensor | None) -> Call:
 
 
 def build(shape: Shape, data: Data) -> Workload:
-    batch, heads, length, mask, head_size, p = shape
-    qkv = [data.leaf(batch, heads, length, head_size) for _ in range(3)]
-    causal = mask == "causal"
-    bias = data.leaf(1, heads, length, length) if mask == "bias" else None
-    padding = data.padding(batch, length, fill=0.7) if mask == "padding" else None
+    batch, heads, length, kind, head_size, p, one_query = shape
+    queries, make = (1, data.randn) if one_query else (length, data.leaf)
+    qkv = [make(batch, heads, rows, head_size) for rows in (queries, length, length)]
+    causal = kind == "causal"
+    mask = data.leaf(1, heads, queries, length) if kind == "bias" else None
+    padding = data.padding(batch, length, fill=0.7) if kind in ("padding", "dense") else None
+    if kind == "dense":
+        mask, padding = (~padding)[:, None, None].expand(-1, 1, queries, -1).tril(), None
 
-    attn_mask = bias if padding is None else ~padding[:, None, None]
+    attn_mask = mask if padding is None else ~padding[:, None, None]
     eager = functools.partial(F.scaled_dot_product_attention, *qkv, attn_mask, p, causal)
     peers = {"eager": eager}
     if data.on_gpu:
         for name, backend in GPU_BACKENDS.items():
             peers[name] = functools.partial(on_backend, backend, eager)
-        if p == 0 and bias is None:
+        if p == 0 and mask is None and not one_query:
             peers["FlexAttention, compiled"] = flex(shape, qkv, padding)
 
-    keys = batch * length if padding is None else int((~padding).sum())
-    flops = 4 * heads * head_size * keys * ((length + 1) / 2 if causal else length)
+    scores = batch * queries * ((length + 1) / 2 if causal else length)
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        scores = int(attn_mask.expand(batch, 1, queries, length).sum())
+    flops = 4 * heads * head_size * scores
     return Workload(
-        lambda: scaled_dot_product_attention(*qkv, bias, p, causal, key_padding_mask=padding),
+        lambda: scaled_dot_product_attention(*qkv, mask, p, causal, key_padding_mask=padding),
         peers,
-        qkv if bias is None else [*qkv, bias],
+        [tensor for tensor in (*qkv, mask) if tensor is not None and tensor.requires_grad],
         flops=(flops, 3.5 * flops),  # as FlashAttention counts: backward has five products
     )
 
@@ -80,17 +88,23 @@ BENCHMARK = Benchmark(
     cuda=[
         Shape(32, 16, 512, "padding"),  # BERT-large
         Shape(32, 16, 512, "padding", p=0.0),
+        Shape(128, 16, 128, "padding"),
+        Shape(256, 12, 64, "padding", head_size=32),  # MiniLM
         Shape(32, 16, 512, "none"),
         Shape(16, 16, 1024, "causal"),  # GPT-2
-        Shape(16, 16, 1024, "causal", p=0.125),
         Shape(16, 16, 512, "bias"),  # T5
         Shape(2, 32, 4096, "causal", head_size=128, p=0.0),  # Llama 3
+        Shape(4, 32, 2048, "dense", head_size=128, p=0.0),
+        Shape(8, 32, 4096, "padding", head_size=128, p=0.0, one_query=True),
+        Shape(8, 8, 1024, "dense", head_size=256, p=0.0),  # Gemma
     ],
+    cuda_float32=[Shape(32, 16, 512, "padding")],
     cpu=[
         Shape(4, 4, 256, "padding"),
         Shape(1, 4, 1024, "causal"),
         Shape(2, 4, 512, "bias"),
         Shape(1, 4, 1024, "causal", head_size=128, p=0.0),
     ],
-    tiny=[Shape(2, 2, 16, mask) for mask in ("padding", "causal", "bias")],
+    tiny=[Shape(2, 2, 16, mask) for mask in ("padding", "causal", "dense", "bias")]
+    + [Shape(2, 2, 16, "padding", one_query=True)],
 )
