@@ -85,6 +85,31 @@ def test_megatrons_hook_gets_a_placeholder(device, zero_out_wgrad):
     assert not (zero_out_wgrad and layer.weight.grad.any())
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager", "inductor"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_only_a_pass_that_asks_for_the_weights_gradient_adds(backend, autocast):
+    layer = with_main_grad("cpu", torch.float32, bias=True, grad_added_to_main_grad=False)
+    run = torch.compile(layer, backend=backend, fullgraph=True) if backend else layer
+    x = torch.ones(7, 6, requires_grad=True)
+
+    def loss():
+        with torch.autocast("cpu", enabled=autocast):
+            return run(x, torch.tensor([2, 4, 7])).sum()
+
+    def added():
+        return (layer.weight.main_grad - 1).flatten(1).unique(dim=1).flatten().tolist()
+
+    torch.autograd.grad(loss(), x)
+    loss().backward(inputs=[x, layer.bias])
+    assert added() == [0, 0, 0]
+    assert backend or layer.weight.grad_added_to_main_grad is False
+    loss().backward()
+    assert added() == [2, 2, 3]
+    loss().backward(inputs=[layer.weight])
+    torch.autograd.grad(loss(), [x, layer.weight])
+    assert added() == [6, 6, 9]
+
+
 @pytest.mark.parametrize("order", [(0, 1), (1, 0)])
 def test_each_microbatch_is_added_once(device, order):
     layer = with_main_grad(device, torch.bfloat16)

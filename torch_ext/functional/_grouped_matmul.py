@@ -7,6 +7,7 @@ from torch_ext._arguments import Indices, as_indices
 from torch_ext._autocast import autocast_type, cast
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
+from torch_ext.functional._main_grad import add_to_main_grad
 
 
 class _GroupedMatmul(torch.autograd.Function):
@@ -24,7 +25,10 @@ class _GroupedMatmul(torch.autograd.Function):
         honours_main_grad: bool,
         dtype: torch.dtype | None,
     ) -> Tensor:
-        matrices = cast(weight, dtype)
+        matrices = weight
+        if dtype is not None:
+            with torch.enable_grad():  # or the input's gradient would not depend on the weight
+                matrices = cast(weight, dtype)
         y: Tensor = ops.grouped_matmul_forward.default(
             x, matrices.mT if is_linear else matrices, cast(bias, dtype), group_ends, allow_trailing
         )
@@ -47,7 +51,7 @@ class _GroupedMatmul(torch.autograd.Function):
         if ctx.needs_input_grad[1]:
             rows, cols = (dy, x) if ctx.is_linear else (x, dy)
             if getattr(ctx.parameter, "main_grad", None) is not None:
-                grad_weight = _add_to_main_grad(ctx.parameter, rows, cols, *groups)
+                grad_weight = add_to_main_grad(ctx, _grad_type(ctx.parameter), rows, cols, *groups)
             elif weight.stride(1) < weight.stride(2):  # laid out as the weight is, to spare a copy
                 grad_weight = ops.grouped_weight_grad.default(
                     cols, rows, *groups, ctx.is_wide[0]
@@ -65,23 +69,6 @@ def _grad_type(parameter: Tensor | None) -> torch.dtype | None:
     if torch.compiler.is_dynamo_compiling():  # which cannot read grad_dtype
         return parameter.dtype
     return (parameter.grad_dtype if parameter.is_leaf else None) or parameter.dtype
-
-
-def _add_to_main_grad(
-    weight: Tensor, x: Tensor, dy: Tensor, group_ends: Tensor, allow_trailing: bool
-) -> Tensor | None:
-    """Megatron-Core's convention. Its hook needs a gradient to fire, and then ignores it."""
-    main_grad = weight.main_grad  # type: ignore[attr-defined]
-    with torch.no_grad():
-        ops.grouped_matmul_add_.default(main_grad, x, dy, group_ends, allow_trailing)
-    if not hasattr(weight, "grad_added_to_main_grad"):
-        return None
-    if torch.compiler.is_dynamo_compiling():
-        # The flag was set in forward. If it has been cleared since, the hook adds these zeros.
-        return torch.zeros_like(weight)
-    weight.grad_added_to_main_grad = True
-    make = torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like
-    return make(weight, dtype=_grad_type(weight))
 
 
 _grouped_matmul = define_function(
