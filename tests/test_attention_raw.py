@@ -105,7 +105,8 @@ def test_without_dropout_the_masks_are_ones(device, variant, options):
     saved = raw_forward(variant, given, **options)
     for name in {"M", "M2"} & saved.keys():
         shape = saved["Pd" if name == "M" else "out"].shape
-        assert same_bits(saved[name], torch.ones(shape, dtype=torch.uint8))
+        dtype = torch.uint8 if options.get("training", True) else torch.int8
+        assert same_bits(saved[name], torch.ones(shape, dtype=dtype))
     assert same_bits(saved["Pd"], saved.get("P", saved["Pd"]))
     assert same_bits(saved["out"], raw_forward(variant, given)["out"])
 

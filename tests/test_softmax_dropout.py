@@ -192,7 +192,8 @@ def test_raw_without_dropout_keeps_everything(device, additive, options):
     input = normal(4, 4, 4).to(device)
     dropped, keep, probabilities = raw_forward(input, None, heads=2, additive=additive, **options)
     assert same_bits(dropped, probabilities)
-    assert same_bits(keep, torch.ones(4, 4, 4, dtype=torch.uint8))
+    dtype = torch.uint8 if options.get("training", True) else torch.int8
+    assert same_bits(keep, torch.ones(4, 4, 4, dtype=dtype))
 
 
 @each_pair

@@ -1,14 +1,10 @@
 // Apex's entry points. torch_ext.raw spells out their sixteen argument lists, and hands the tensors
 // over by the names that Apex gave them.
-#include <map>
-
 #include "bindings/bindings.h"
 #include "ops/attention_block.h"
 
 namespace torch_ext::bindings {
 namespace {
-
-using Named = std::map<std::string, OptionalTensor, std::less<>>;
 
 constexpr BlockNames kSelfNames{"x",  "",   "Wqkv",  "bqkv", "",         "",
                                 "Wo", "bo", "gamma", "beta", "pad_mask", "pad_mask"};
@@ -32,9 +28,28 @@ void check_mask_kind(const Call& call, const Tensor& mask, bool is_additive) {
              Spelled{mask.scalar_type()});
 }
 
+// Backward has no is_training, and Apex's wrappers give it p even after a forward pass that was not
+// training. A training pass may keep everything too, so a mask's values cannot tell whether what it
+// keeps was scaled by 1 / (1 - p). Its type tells, which also survives any copy.
+constexpr ScalarType kUnscaledMask = at::kChar;
+
+ScalarType keep_mask_type(bool is_training) {
+  return is_training ? at::kByte : kUnscaledMask;
+}
+
+bool is_unscaled(const Tensor& keep) {
+  return keep.scalar_type() == kUnscaledMask;
+}
+
+// The rate by which the forward pass that gave `keep` scaled.
+DropoutSource forward_dropout(const Call& call, double p, const Tensor& keep) {
+  const DropoutSource given = check_dropout(call, "p", p);
+  return is_unscaled(keep) ? DropoutSource() : given;
+}
+
 void check_keep_mask(const Call& call, const char* name, const Tensor& mask, Sizes sizes) {
   call.check_device(name, mask);
-  if (mask.scalar_type() != at::kBool) call.check_type(name, mask, at::kByte);
+  if (mask.scalar_type() != at::kBool && !is_unscaled(mask)) call.check_type(name, mask, at::kByte);
   call.check_sizes(name, mask, sizes, "as forward gave it");
 }
 
@@ -68,7 +83,7 @@ std::vector<Tensor> softmax_forward(const char* op, const Tensor& input, const O
   Softmax softmax = padded_softmax(call, scores, or_undefined(mask), is_additive);
   softmax.dropout = draw_dropout(call, "p", p, is_training);
   const Sizes sizes = input.sym_sizes();
-  const Tensor dropped = call.empty(sizes), keep = call.empty(sizes, at::kByte),
+  const Tensor dropped = call.empty(sizes), keep = call.empty(sizes, keep_mask_type(is_training)),
                probabilities = call.empty(sizes);
   if (!call.is_meta()) {
     call.log("row kernel");
@@ -85,7 +100,7 @@ Tensor softmax_backward(const char* op, const Tensor& dout, const Tensor& probab
   check_scores(call, "P", probabilities, heads);
   call.check_tensor("dout", dout, probabilities.sym_sizes(), "that of P");
   check_keep_mask(call, "M", keep, probabilities.sym_sizes());
-  Softmax softmax{.dropout = check_dropout(call, "p", p)};
+  Softmax softmax{.dropout = forward_dropout(call, p, keep)};
   softmax.dropout.stored = keep;
   const Tensor grad = call.empty(dout.sym_sizes());
   if (!call.is_meta()) {
@@ -125,9 +140,11 @@ Named block_forward(const char* op, const Named& tensors, bool is_time_mask, boo
   BlockState state = block.allocate_state(call.device);
   const at::SymDimVector sizes{block.batch, heads, block.queries, block.keys};
   state.stored.dropped = call.empty(sizes);
-  state.stored.keep = call.empty(sizes, at::kByte);
+  state.stored.keep = call.empty(sizes, keep_mask_type(is_training));
   (is_additive ? state.stored.scores : state.stored.probabilities) = call.empty(sizes);
-  if (state.normed.defined()) state.residual_keep = call.empty(state.normed.sym_sizes(), at::kByte);
+  if (state.normed.defined()) {
+    state.residual_keep = call.empty(state.normed.sym_sizes(), keep_mask_type(is_training));
+  }
   const Tensor out = block.forward(state);
 
   const auto merged = [](const Tensor& by_head) {
@@ -177,6 +194,9 @@ BlockState check_state(Call& call, const AttentionBlock& block, const Named& ten
   if (state.normed.defined()) {
     state.residual_keep = find(tensors, "M2");
     check_keep_mask(call, "M2", state.residual_keep, state.normed.sym_sizes());
+    call.check(is_unscaled(state.residual_keep) == is_unscaled(state.stored.keep),
+               "M and M2 must come from one forward pass, but only one of them is int8, as it is "
+               "outside training");
   }
   if (!tensors.contains("scores")) {
     state.stored.probabilities = by_heads(take("P", sizes, call.type), heads);
@@ -196,7 +216,8 @@ Named block_backward(const char* op, const Named& tensors, bool has_biases, int6
   const BlockNames& names = names_of(tensors);
   const BlockTensors inputs = unmasked_inputs(op, tensors);
   Call call(op, names[kInput], inputs[kInput]);
-  const AttentionBlock block(call, inputs, names, {heads, check_dropout(call, "p", p)});
+  const AttentionBlock block(call, inputs, names,
+                             {heads, forward_dropout(call, p, require(op, tensors, "M"))});
   const Tensor dout = find(tensors, "dout");
   call.check_tensor("dout", dout, inputs[kInput].sym_sizes(), "that of the output");
 

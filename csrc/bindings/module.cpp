@@ -7,7 +7,6 @@
 namespace torch_ext::bindings {
 namespace {
 
-using Tensors = std::vector<Tensor>;
 using State = std::pair<Tensor, Tensor>;
 
 // Paddle lists all matrices and then all biases. This is where torch.nn.LSTM's i-th weight lies.
@@ -22,15 +21,17 @@ Lstm paddle_lstm(Call& call, const Tensor& input, const Tensors& pre_state,
              pre_state.size());
   call.check(layers >= 1, "num_layers must be 1 or more, but is ", layers);
   const size_t count = layers * (is_bidirec ? 8 : 4);
-  call.check(weight_list.size() == count, "weight_list must hold ", count,
+  call.check(weight_list.size() == count && layers <= std::ssize(weight_list),
+             "weight_list must hold ", count,
              " tensors, two matrices and two biases for each layer and direction, but holds ",
              weight_list.size());
   Tensors weights(count);
   for (size_t i = 0; i < count; ++i) weights[i] = weight_list[paddle_index(i, count)];
-  return {call,
-          {input, pre_state[0], pre_state[1], weights, or_undefined(lengths), layers, is_bidirec,
-           dropout},
-          {"weight_list", "sequence_length", "h_0 in pre_state", "c_0 in pre_state"}};
+  return {
+      call,
+      {input, pre_state[0], pre_state[1], weights, or_undefined(lengths), layers, is_bidirec,
+       dropout, /*compares_passes=*/true},
+      {"weight_list", "sequence_length", "h_0 in pre_state", "c_0 in pre_state", "dropout_prob"}};
 }
 
 std::tuple<Tensor, State, Tensor> lstm_forward(const Tensor& input, const Tensors& pre_state,
@@ -38,7 +39,9 @@ std::tuple<Tensor, State, Tensor> lstm_forward(const Tensor& input, const Tensor
                                                const OptionalTensor& lengths, int64_t layers,
                                                bool is_bidirec, double p, bool is_test) {
   Call call("lstm_forward", "input", input);
-  const DropoutSource dropout = draw_dropout(call, "dropout_prob", p, !is_test, layers - 1);
+  // However large a wrong num_layers is, it is refused before it sizes an allocation.
+  const int64_t uses = std::min(layers, std::ssize(weight_list)) - 1;
+  const DropoutSource dropout = draw_dropout(call, "dropout_prob", p, !is_test, uses);
   const LstmResults results =
       paddle_lstm(call, input, pre_state, weight_list, lengths, layers, is_bidirec, dropout)
           .forward(/*keeps_reserve=*/true);
@@ -79,7 +82,7 @@ int64_t lstm_turns(const Tensor& input, const Tensor& hidden, const Tensor& cell
 }
 
 void npu_groupmatmul_add_fp32(const Tensor& x, const Tensor& weight, const Tensor& group_list,
-                              const Tensor& grad) {
+                              Tensor& grad) {
   grouped_matmul_add({"npu_groupmatmul_add_fp32", "weight", "group_list"}, grad, x, weight,
                      group_list,
                      /*allow_trailing=*/true);

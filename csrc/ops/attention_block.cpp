@@ -4,6 +4,7 @@
 #include <ATen/ops/sum.h>
 
 #include "kernels/attention.h"
+#include "ops/data.h"
 #include "ops/gemm.h"
 #include "ops/norm.h"
 #include "ops/registry.h"
@@ -305,13 +306,17 @@ class ModuleCall {
              double p, BlockOptions options)
       : op_(op),
         first_(options.has_own_residual_type ? kInWeight : kInput),
-        call(op_.c_str(), kModuleNames[first_], inputs.get(first_).value()),
-        block(call, unpack(inputs), kModuleNames, with_dropout(std::move(options), keys, p)) {}
+        inputs_(unpack(inputs)),
+        call(op_.c_str(), kModuleNames[first_], inputs_[first_]),
+        block(call, inputs_, kModuleNames, with_dropout(std::move(options), keys, p)) {}
 
  private:
-  static BlockTensors unpack(const OptionalTensors& inputs) {
+  // The dispatcher fills in ZeroTensors, but not those in a list of optional tensors.
+  BlockTensors unpack(const OptionalTensors& inputs) const {
+    TORCH_CHECK(inputs.size() == kBlockInputs, op_, ": inputs must have ", int{kBlockInputs},
+                " entries, but has ", inputs.size());
     BlockTensors tensors;
-    for (int i = 0; i < kBlockInputs; ++i) tensors[i] = or_undefined(inputs.get(i));
+    for (int i = 0; i < kBlockInputs; ++i) tensors[i] = materialised(or_undefined(inputs.get(i)));
     return tensors;
   }
 
@@ -322,6 +327,7 @@ class ModuleCall {
 
   std::string op_;
   BlockInput first_;
+  BlockTensors inputs_;
 
  public:
   Call call;
@@ -378,7 +384,9 @@ std::vector<Tensor> attention_block_backward(const Tensor& grad_out, at::TensorL
   for (const auto member : kSaved) {
     Tensor& slot = state.*member;
     if (!slot.defined()) continue;
-    const Tensor& given = saved.at(next++);
+    module.call.check(next < saved.size(), "saved must hold all that forward gave, but holds only ",
+                      saved.size(), " tensors");
+    const Tensor& given = saved[next++];
     module.call.check_type("saved", given, slot.scalar_type());
     module.call.check_sizes("saved", given, slot.sym_sizes(), "as forward gave it");
     slot = given.contiguous();

@@ -1,10 +1,13 @@
 #include "ops/call.h"
 
 #include <ATen/ops/empty.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <c10/util/accumulate.h>
 
 #include <cstdio>
 #include <cstdlib>
+
+#include "ops/data.h"
 
 namespace torch_ext {
 namespace {
@@ -40,7 +43,9 @@ std::optional<BasicRows<Void>> describe(const Tensor& tensor, Void* data, int64_
 }
 
 // Before a guard asks the device's driver anything, which would fail with a less useful message.
-c10::Device supported(const char* op, c10::Device device) {
+c10::Device supported_device(const char* op, const char* name, const Tensor& tensor) {
+  TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, but is None");
+  const c10::Device device = tensor.device();
   if (!device.is_cpu() && !device.is_meta()) device::check_supported(op, device);
   return device;
 }
@@ -68,7 +73,7 @@ std::ostream& operator<<(std::ostream& stream, Spelled spelled) {
 Call::Call(const char* op, const char* first_name, const Tensor& first,
            std::optional<ScalarType> type)
     : op(op),
-      device(supported(op, first.device())),
+      device(supported_device(op, first_name, first)),
       type(type.value_or(first.scalar_type())),
       wide(wide_type(this->type)),
       first_name_(first_name),
@@ -77,6 +82,10 @@ Call::Call(const char* op, const char* first_name, const Tensor& first,
   check(is_float(this->type), type ? "dtype" : first_name,
         " must be float16, bfloat16, float32 or float64, but is ", Spelled{this->type});
   check_device(first_name, first);
+  // Only `raw` gets here under that mode, whose allocations would have no data.
+  using namespace c10::impl;
+  check(is_meta() || !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE),
+        "cannot run under a FakeTensorMode: trace torch_ext.functional instead");
 }
 
 void Call::fail(const std::string& message) const {
@@ -84,10 +93,7 @@ void Call::fail(const std::string& message) const {
 }
 
 void Call::check_device(std::string_view name, const Tensor& tensor) const {
-  check(tensor.defined(), name, " must be a tensor, but is None");
-  check(tensor.layout() == at::kStrided && !tensor.is_nested(), name,
-        " must be an ordinary strided tensor, but is ", tensor.is_nested() ? "nested, " : "",
-        tensor.layout());
+  check_data(*this, name, tensor);
   check(tensor.device() == device, name, " must be on ", device, ", as ", first_name_,
         " is, but is on ", tensor.device());
 }
@@ -113,6 +119,7 @@ void Call::check_type(std::string_view name, const Tensor& tensor, ScalarType ex
 
 void Call::check_rank(std::string_view name, const Tensor& tensor, int64_t rank,
                       std::string_view meaning) const {
+  check_data(*this, name, tensor);
   check(tensor.dim() == rank, name, " must have ", rank,
         rank == 1 ? " dimension, " : " dimensions, ", meaning, ", but has ", tensor.dim(),
         ": its shape is ", tensor.sym_sizes());
@@ -133,6 +140,7 @@ void Call::check_tensor(std::string_view name, const Tensor& tensor, Sizes expec
 }
 
 void Call::check_indices(std::string_view name, const Tensor& tensor) const {
+  check_data(*this, name, tensor);
   check(c10::isIntegralType(tensor.scalar_type(), /*includeBool=*/false), name,
         " must hold integers, such as int32 or int64, but is ", Spelled{tensor.scalar_type()});
   check(tensor.is_cpu() || tensor.device() == device, name, " must be on the host or on ", device,

@@ -1,5 +1,6 @@
 #include "ops/lstm.h"
 
+#include <ATen/ops/_assert_async.h>
 #include <ATen/ops/sum.h>
 
 #include "ops/gemm.h"
@@ -8,19 +9,20 @@
 
 namespace torch_ext {
 
-// One block of bytes: each slot's history, the input of each layer but the first, and last the keys
-// of the dropout, if there was any. Its size depends on shapes alone, so it has room for padding.
+// One block of bytes: the input of each layer but the first, each slot's history, forward's dropout
+// rate and lengths if the passes are compared, and last the keys of the dropout, if there was any.
+// Its size depends on shapes alone, so it has room for padding.
 class Lstm::Reserve {
  public:
   static SymInt size_without_keys(const Lstm& lstm) {
     SymInt size = 0;
     for_each_section(
         lstm, [&](const SymInt& cols, ScalarType type) { size += capacity(lstm, cols, type); });
-    return size;
+    return lstm.arguments_.compares_passes ? size + (lstm.batch_size_ + 1) * kWordBytes : size;
   }
 
   static int64_t size_of_keys(const Lstm& lstm) {
-    return (lstm.arguments_.layers - 1) * sizeof(int64_t);
+    return (lstm.arguments_.layers - 1) * kWordBytes;
   }
 
   Reserve() = default;
@@ -35,10 +37,18 @@ class Lstm::Reserve {
       if (used < end) gaps_.push_back(bytes.slice(0, used, end));
       offset = end;
     });
-    if (offset < bytes.numel()) keys = bytes.slice(0, offset).view(at::kLong);
+    const auto take_words = [&](int64_t count, ScalarType type) {
+      offset += count * kWordBytes;
+      return bytes.slice(0, offset - count * kWordBytes, offset).view(type);
+    };
+    if (lstm.arguments_.compares_passes) {
+      rate = take_words(1, at::kDouble);
+      lengths = take_words(lstm.batch_size_.expect_int(), at::kLong);
+    }
+    if (offset < bytes.numel()) keys = take_words(layers_ - 1, at::kLong);
   }
 
-  Tensor keys;
+  Tensor rate, lengths, keys;
 
   explicit operator bool() const { return !sections_.empty(); }
   Tensor layer_input(int64_t layer) const { return sections_[layer - 1]; }
@@ -53,6 +63,8 @@ class Lstm::Reserve {
   }
 
  private:
+  static constexpr int64_t kWordBytes = 8;
+
   // Rows come in eights, which aligns every section to 16 bytes.
   static SymInt capacity(const Lstm& lstm, const SymInt& cols, ScalarType type) {
     return (lstm.steps_ * lstm.batch_size_ + 7) / 8 * 8 * cols *
@@ -121,15 +133,15 @@ void Lstm::check_weights() {
         c10::str("_l", slot / directions_, slot % directions_ == 1 ? "_reverse" : "", " in ",
                  names_.weights);
     const auto check = [&](const char* name, const Tensor& weight, Sizes sizes) {
-      if (weight.defined()) call_.check_tensor(name + suffix, weight, sizes, meaning);
+      call_.check_tensor(name + suffix, weight, sizes, meaning);
     };
     const SymInt inputs =
         slot < directions_ ? arguments_.input.sym_size(2) : outputs_ * directions_;
     check("weight_hh", weights.hh, {gates, outputs_});
     check("weight_ih", weights.ih, {gates, inputs});
-    check("bias_ih", weights.bias_ih, {gates});
-    check("bias_hh", weights.bias_hh, {gates});
-    check("weight_hr", weights.hr, {outputs_, units_});
+    if (has_biases_) check("bias_ih", weights.bias_ih, {gates});
+    if (has_biases_) check("bias_hh", weights.bias_hh, {gates});
+    if (has_projection_) check("weight_hr", weights.hr, {outputs_, units_});
   }
 }
 
@@ -145,6 +157,38 @@ int64_t Lstm::persistent_turns() const {
                         directions_};
   const auto plan = plan_persistent(call_, shape, steps_.expect_int(), has_projection_).plan;
   return plan ? plan->turns : 0;
+}
+
+// On the call's device. Without lengths, every sequence has all the steps.
+Tensor Lstm::every_length() const {
+  return arguments_.lengths.defined()
+             ? call_.dense(arguments_.lengths, at::kLong)
+             : call_.empty({batch_size_}, at::kLong).fill_(steps_.expect_int());
+}
+
+void Lstm::check_same_as_forward(const Reserve& reserve) const {
+  const double p = arguments_.dropout.p;
+  const bool dropped = reserve.keys.defined();
+  const char* must = " must be the same as in the forward pass";
+  call_.check(!dropped || p > 0, names_.dropout, must, ", which applied dropout, but is 0");
+  if (!arguments_.compares_passes) return;
+
+  // As a tensor, a rate is rounded to fp32.
+  const Tensor is_same_rate = reserve.rate.to(at::kFloat).eq(static_cast<float>(p));
+  const Tensor lengths = every_length(), is_same_length = lengths.eq(reserve.lengths);
+  if (!call_.device.is_cpu()) {  // the host must not wait for the device
+    if (dropped) at::_assert_async(is_same_rate, c10::str(call_.op, ": ", names_.dropout, must));
+    at::_assert_async(is_same_length.all(), c10::str(call_.op, ": ", names_.lengths, must));
+    return;
+  }
+  call_.check(!dropped || is_same_rate.item<bool>(), names_.dropout, must, ", ",
+              reserve.rate.item<double>(), ", but is ", p);
+  if (is_same_length.all().item<bool>()) return;
+  const auto i = is_same_length.to(at::kByte).argmin().item<int64_t>();
+  call_.fail(c10::str(names_.lengths, must, ", where sequence ", i, " had ",
+                      reserve.lengths[i].item<int64_t>(), " steps, but ",
+                      arguments_.lengths.defined() ? "gives it " : "is None, which gives it ",
+                      lengths[i].item<int64_t>()));
 }
 
 // The mask goes by position in the padded batch, so that it is the same on every device.
@@ -175,7 +219,8 @@ void Lstm::forward_layer(const LstmBatch& batch, const Reserve& reserve, int64_t
 }
 
 LstmResults Lstm::forward(bool keeps_reserve) const {
-  const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, dropout] = arguments_;
+  const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, dropout,
+               compares_passes] = arguments_;
   const SymInt width = outputs_ * directions_;
   const SymInt reserve_size = keeps_reserve ? Reserve::size_without_keys(*this) +
                                                   (dropout ? Reserve::size_of_keys(*this) : 0)
@@ -190,6 +235,10 @@ LstmResults Lstm::forward(bool keeps_reserve) const {
   const Reserve reserve = keeps_reserve ? Reserve(*this, bytes, batch.rows()) : Reserve();
   reserve.clear_gaps();
   if (reserve.keys.defined()) reserve.keys.copy_(dropout.keys);
+  if (reserve && compares_passes) {
+    reserve.rate.fill_(dropout.p);
+    reserve.lengths.copy_(every_length());
+  }
 
   const Tensor hidden = batch.sort(first_hidden, call_.type),
                cell = batch.sort(first_cell, call_.wide);
@@ -245,7 +294,8 @@ Tensor Lstm::backward_layer(const LstmBatch& batch, const Reserve& reserve, int6
 
 LstmGradients Lstm::backward(const Tensor& bytes, const std::array<Tensor, 3>& given,
                              const std::array<const char*, 3>& names, bool wants_input_grad) const {
-  const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, no_keys] = arguments_;
+  const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, no_keys,
+               compares_passes] = arguments_;
   const auto& [grad_output, grad_hidden, grad_cell] = given;
   call_.check_tensor(names[0], grad_output, {steps_, batch_size_, outputs_ * directions_},
                      "that of the output");
@@ -270,6 +320,7 @@ LstmGradients Lstm::backward(const Tensor& bytes, const std::array<Tensor, 3>& g
 
   const LstmBatch batch(call_, names_.lengths, lengths, input.size(0), input.size(1));
   const Reserve reserve(*this, call_.dense(bytes, at::kByte), batch.rows());
+  check_same_as_forward(reserve);
   const DropoutSource dropout{no_keys.p, reserve.keys};
   grads.hidden = batch.sort(grad_hidden, call_.wide);
   grads.cell = batch.sort(grad_cell, call_.wide);

@@ -12,6 +12,7 @@ struct LstmNames {
   const char* lengths = "lengths";
   const char* hidden = "h_0";
   const char* cell = "c_0";
+  const char* dropout = "dropout";
 };
 
 struct LstmArguments {
@@ -22,6 +23,9 @@ struct LstmArguments {
   int64_t layers;
   bool is_bidirectional;
   DropoutSource dropout;  // one use after each layer but the last
+  // For callers that give each pass its arguments by hand: the reserve records forward's lengths
+  // and dropout rate, and backward refuses any others.
+  bool compares_passes = false;
 };
 
 struct LstmResults {
@@ -56,6 +60,8 @@ class Lstm {
   class Reserve;
 
   void check_weights();
+  Tensor every_length() const;
+  void check_same_as_forward(const Reserve& reserve) const;
   Weights weights_of(const std::vector<Tensor>& all, int64_t slot) const;
   Tensor drop(const LstmBatch& batch, const DropoutSource& dropout, const Tensor& rows) const;
   void forward_layer(const LstmBatch& batch, const Reserve& reserve, int64_t layer,

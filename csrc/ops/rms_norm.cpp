@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "ops/data.h"
 #include "ops/norm.h"
 #include "ops/registry.h"
 
@@ -105,6 +106,7 @@ void check_number(const Call& call, const char* name, const Tensor& number) {
 }
 
 void check_scale_type(const Call& call, const char* name, const Tensor& scale) {
+  check_data(call, name, scale);
   call.check(is_float(scale.scalar_type()), name, " must have a float type, but is ",
              Spelled{scale.scalar_type()});
 }

@@ -76,6 +76,9 @@ std::vector<Tensor> softmax_dropout_backward(const Tensor& grad_out, const Tenso
   call.check_tensor("grad_out", grad_out, scores.sym_sizes(), "that of scores");
   call.check_type("stats", stats, call.wide);
   call.check_sizes("stats", stats, stats_sizes(scores), "two for each row");
+  call.check(!wants_mask_grad || (mask && mask->is_floating_point()),
+             "with wants_mask_grad, mask must be a float tensor, but is ",
+             mask ? "bool or uint8" : "None");
 
   SoftmaxGradients gradients{call.empty(scores.sym_sizes())};
   if (wants_mask_grad) gradients.logits = call.empty(scores.sym_sizes(), call.wide);
@@ -85,7 +88,7 @@ std::vector<Tensor> softmax_dropout_backward(const Tensor& grad_out, const Tenso
   }
   if (!wants_mask_grad) return {gradients.scores};
   return {gradients.scores,
-          at::sum_to(gradients.logits, mask.value().sym_sizes()).to(mask->scalar_type())};
+          at::sum_to(gradients.logits, mask->sym_sizes()).to(mask->scalar_type())};
 }
 
 }  // namespace

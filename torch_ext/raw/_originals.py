@@ -26,8 +26,8 @@ def lstm_forward(
     lengths = None if sequence_length is None else as_indices(sequence_length)
     return bindings.lstm_forward(
         input,
-        list(pre_state),
-        list(weight_list),
+        pre_state,
+        weight_list,
         lengths,
         num_layers,
         is_bidirec,
@@ -52,13 +52,13 @@ def lstm_backward(
     """Returns `(input_grad, pre_state_grad, weight_grad_list)`, and leaves `reserve` intact."""
     return bindings.lstm_backward(
         input,
-        list(pre_state),
-        list(weight_list),
+        pre_state,
+        weight_list,
         None if sequence_length is None else as_indices(sequence_length),
         out,
         reserve,
         out_grad,
-        list(state_grad),
+        state_grad,
         num_layers,
         is_bidirec,
         dropout_prob,
