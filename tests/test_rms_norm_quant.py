@@ -124,7 +124,7 @@ def test_nan_shows_in_dgamma_and_stays_in_its_row(device, format):
     clean, _ = case.call(device)
     case.inputs["dy"][1, 7] = torch.nan
     codes, dgamma = case.call(device)
-    assert dgamma.isnan().nonzero().tolist() == [[7]]
+    assert dgamma.isnan().all()
     assert torch.equal(*(found.cpu().view(torch.uint8)[::2] for found in (codes, clean)))
 
 
@@ -154,6 +154,29 @@ def test_non_finite_row_gets_a_non_finite_scale(device, name, junk, width):
     case = rms_norm.backward_quant_rowwise(torch.float16, leading=(3,), width=width)
     case.inputs[name][1, -1] = junk
     assert case.call(device)[2].isfinite().flatten().tolist() == [True, False, True]
+
+
+@each_scaling
+@each_format
+@pytest.mark.parametrize("junk", [torch.nan, torch.inf])
+def test_non_finite_gamma_shows_in_dgamma(device, op, format, junk):
+    case = op(torch.bfloat16, format=format)
+    case.inputs["gamma"][3] = junk
+    assert case.call(device)[1].isnan().all()
+
+
+@each_scaling
+@each_float_type
+@pytest.mark.parametrize("width", [43, 1024, 17001])
+@pytest.mark.parametrize("row", [0, 8])
+def test_one_value_that_overflows_shows_in_its_column_of_dgamma(device, op, dtype, width, row):
+    """Every input and every sum is finite."""
+    case = op(dtype, leading=(9,), width=width)
+    inputs, column = case.inputs, width - 2
+    inputs["x"][row], inputs["dy"][row] = 0, 0
+    inputs["dy"][row, column], inputs["gamma"][column] = 4, 1
+    inputs["rstd"][row] = torch.finfo(inputs["rstd"].dtype).max
+    assert (~case.call(device)[1].isfinite()).nonzero().flatten().tolist() == [column]
 
 
 @each_format

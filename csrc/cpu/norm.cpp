@@ -124,7 +124,13 @@ class Backward {
       return kLayerNorm && residual != nullptr ? d + at.load(residual) : d;
     };
     if constexpr (!kLayerNorm) {
-      if (params_.dx.dtype == Dtype::Byte) return write_codes(segment.row, dx, mean_uv);
+      // Codes can hide NaN and infinity. Times zero, either makes its column of dgamma NaN.
+      const auto witnessed_dx = [&](auto at) {
+        const Vec<W> d = dx(at);
+        at.store(dgamma, at::vec::fmadd(d, Vec<W>(0), at.load(dgamma)));
+        return d;
+      };
+      if (params_.dx.dtype == Dtype::Byte) return write_codes(segment.row, witnessed_dx, mean_uv);
     }
     write_(segment,
            [&](T* out) { for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at)); }); });

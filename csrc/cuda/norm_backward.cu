@@ -36,6 +36,15 @@ struct ColumnSums {
     });
   }
 
+  __device__ __forceinline__ bool has_nan() const {
+    bool found = false;
+#pragma unroll
+    for (const Values<W>& pack : packs) {
+      for (const W sum : pack.elements) found |= sum != sum;
+    }
+    return found;
+  }
+
   // Adds the block's teams in order, and writes the share.
   __device__ __forceinline__ void finish(const Rows& shares, int cols) const {
     __shared__ W staged[kPack][kSharedBlockThreads];
@@ -105,19 +114,28 @@ class BackwardRow {
     if constexpr (kNorm == Norm::Layer) mean_v_ = team_.sum(sum_v) / static_cast<W>(params_.cols);
   }
 
-  // A later sweep: calls start(chunk)(col, dx) for each pack of each chunk.
+  // A later sweep: calls start(chunk)(col, dx) for each pack of each chunk. A dx that is not finite
+  // makes its column of `witness` NaN, since zero times it is added there.
   template <class Start>
-  __device__ __forceinline__ void for_each_dx(Start start) {
+  __device__ __forceinline__ void for_each_dx(Start start, ColumnSums<W, Team>* witness = nullptr) {
     team_.for_each_chunk([&](Span chunk) {
       if (team_.is_long()) load(chunk);
       const auto body = start(chunk);
       team_.for_each_pack([&](int pack, int col) {
         if (col >= chunk.cols) return;
         const auto gamma = load_weights<T, Team::kAligned>(params_.gamma, chunk, col, 1);
-        body(col, generate([&](int i) {
-               return (centred_v(dy_[pack][i], gamma[i]) - u(pack, i) * mean_uv_) * rstd_;
-             }));
+        const auto dx = generate([&](int i) {
+          return (centred_v(dy_[pack][i], gamma[i]) - u(pack, i) * mean_uv_) * rstd_;
+        });
+        if (witness != nullptr) {
+          Values<W>& sums = witness->packs[pack];
+          sums = generate([&](int i) { return fma(dx[i], W{0}, sums[i]); });
+        }
+        body(col, dx);
       });
+      if (witness != nullptr && team_.is_long() && witness->has_nan()) {
+        witness->flush(params_.dgamma_shares, team_, chunk, /*is_first_row=*/false);
+      }
     });
   }
 
@@ -154,7 +172,7 @@ class BackwardRow {
   Pack<T> x_[kPacks], dy_[kPacks];
 };
 
-// Calls write(team, row) for each of the block's rows, once its means are known.
+// Calls write(team, row, dgamma) for each of the block's rows, once its means are known.
 template <class T, class Team, Norm kNorm, class Write>
 __device__ __forceinline__ void walk_rows(const NormBackward& params, Write write) {
   ColumnSums<Wide<T>, Team> dgamma, dbeta;
@@ -167,7 +185,7 @@ __device__ __forceinline__ void walk_rows(const NormBackward& params, Write writ
     const Team team(params, group);
     BackwardRow<T, Team, kNorm> row(params, team);
     row.sum(dgamma, dbeta);
-    write(team, row);
+    write(team, row, dgamma);
   }
   if (Team(params, 0).is_long()) return;
   dgamma.finish(params.dgamma_shares, params.cols);
@@ -177,7 +195,7 @@ __device__ __forceinline__ void walk_rows(const NormBackward& params, Write writ
 template <class T, class Team>
 __global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward(
     const __grid_constant__ NormBackward params) {
-  walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row) {
+  walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
       const auto target = team.template part_of<T>(params.dx, chunk);
       return [=](int col, const auto& dx) { target.store(col, dx); };
@@ -191,27 +209,28 @@ __global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward_quantised(
   using W = Wide<T>;
   const Quantisation& quantisation = params.quantisation;
   const Encoder encode(quantisation.format);
-  walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row) {
+  walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row, auto& dgamma) {
     const bool is_rowwise = quantisation.row_scales != nullptr;
     const W scale = is_rowwise ? row.own_scale() : quantisation.scale.get<W>();
     if (is_rowwise && team.is_leader()) static_cast<W*>(quantisation.row_scales)[team.row] = scale;
 
     const Scaler<W> scaled(scale, quantisation.divide);
     const W offset = quantisation.offset.get<W>();
-    row.for_each_dx([&](Span chunk) {
+    const auto write_codes = [&](Span chunk) {
       const auto target = team.template part_of<uint8_t>(params.dx, chunk);
       return [=](int col, const auto& dx) {
         const auto values = generate([&](int i) { return encodable(scaled(dx[i]) + offset); });
         target.store(col, encode(values));
       };
-    });
+    };
+    row.for_each_dx(write_codes, /*witness=*/&dgamma);  // codes can hide NaN and infinity
   });
 }
 
 template <class T, class Team>
 __global__ __launch_bounds__(kMaxTeamThreads) void layer_norm_backward(
     const __grid_constant__ NormBackward params) {
-  walk_rows<T, Team, Norm::Layer>(params, [&](const auto& team, auto& row) {
+  walk_rows<T, Team, Norm::Layer>(params, [&](const auto& team, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
       const auto residual_grad = team.template part_of<T>(params.residual_grad, chunk);
       const auto target = team.template part_of<T>(params.dx, chunk);
