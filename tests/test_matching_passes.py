@@ -10,7 +10,7 @@ from tests.support.data import normal
 from tests.support.errors import refused
 from tests.support.observe import run_python
 from tests.support.tolerance import assert_identical, same_bits
-from torch_ext import raw
+from torch_ext import functional, raw, use_kernels
 
 LENGTHS = [2, 4, 1]  # of 4 steps
 
@@ -124,3 +124,42 @@ def test_attention_backward_refuses_the_masks_of_two_passes():
     saved["M2"] = attention.raw_forward(variant, given, p=0.25, training=False)["M2"]
     with refused("M", "M2"):
         attention.raw_backward(variant, saved["out"], saved, p=0.25)
+
+
+def assert_values_gradient_is_right(device, dtype, queries, keys, between=lambda: None):
+    """Scores of about 1e8, whose last bit is worth 8: rows are one-hot, and dV is exact."""
+    q, k = (normal(1, 4, length, 64, std=1e4).to(dtype) for length in (queries, keys))
+    v, dout = normal(1, 4, keys, 64).to(dtype), normal(1, 4, queries, 64).to(dtype)
+    expected = (q.double() @ k.double().mT / 8).softmax(-1).mT @ dout.double()
+    bias = torch.zeros(1, 1, queries, 1 if device != "cpu" else keys)
+    leaves = [tensor.to(device).requires_grad_() for tensor in (q, k, v, bias)]
+    out = functional.scaled_dot_product_attention(*leaves)
+    between()
+    gradients = torch.autograd.grad(out, leaves, dout.to(device))
+    assert all(gradient.isfinite().all() for gradient in gradients)
+    torch.testing.assert_close(gradients[2].cpu(), expected.to(dtype))
+
+
+@pytest.mark.parametrize("kernels", ["auto", "own"])
+@pytest.mark.parametrize("threads", [(2, 2), (1, 4), (4, 1)])
+def test_attention_with_huge_scores_in_other_blocks(kernels, threads):
+    """The threads decide on the blocks, and so does a bias that needs a gradient."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(threads[0])
+    try:
+        with use_kernels(kernels):
+            assert_values_gradient_is_right(
+                "cpu", torch.float32, 129, 512, lambda: torch.set_num_threads(threads[1])
+            )
+    finally:
+        torch.set_num_threads(before)
+
+
+def test_attention_with_huge_scores_fused_forward_and_general_backward(
+    tensor_core_device, monkeypatch, capfd
+):
+    monkeypatch.setenv("TORCH_EXT_LOG", "1")
+    assert_values_gradient_is_right(tensor_core_device, torch.bfloat16, 17, 64)
+    forward, backward = capfd.readouterr().err.splitlines()
+    assert "general" not in forward
+    assert "general" in backward

@@ -63,6 +63,20 @@ void write_visible(Writer<W>& write, Segment visible, int64_t cols, Value value)
   });
 }
 
+// Turns a row's logits into exp(logit - shift).
+template <class W, class Prefetch>
+SoftmaxStats<W> exponentiate(W* row, int64_t count, Prefetch prefetch) {
+  const W largest = max_of<W>(count, [=](auto at) { return at.load(row); });
+  const W shift = largest == -kInfinity<W> ? 0 : largest;
+  const W sum = sum_of<W>(count, [=](auto at) {
+    prefetch(at);
+    const Vec<W> weight = exp_bounded(at.load(row) - Vec<W>(shift));
+    at.store(row, weight);
+    return weight;
+  });
+  return {shift, sum == 0 ? 0 : 1 / sum};
+}
+
 template <class W>
 [[gnu::flatten]] void forward(const SoftmaxDropoutForward& params, int64_t first_row,
                               int64_t end_row) {
@@ -77,24 +91,13 @@ template <class W>
   for (int64_t row = first_row; row < end_row; ++row) {
     const Segment visible{row, 0, params.logits.visible_cols(row, cols)};
     read_logits(visible, weights);
-    const W largest = max_of<W>(visible.count, [=](auto at) { return at.load(weights); });
-    const W shift = largest == -kInfinity<W> ? 0 : largest;
-    const auto prefetch = prefetcher.after({row, 0, cols});
-    const W sum = sum_of<W>(visible.count, [=](auto at) {
-      prefetch(at);
-      const Vec<W> weight = exp_bounded(at.load(weights) - Vec<W>(shift));
-      at.store(weights, weight);
-      return weight;
-    });
-    const W inverse_sum = sum == 0 ? 0 : 1 / sum;
-    if (params.stats != nullptr) {
-      static_cast<SoftmaxStats<W>*>(params.stats)[row] = {shift, inverse_sum};
-    }
+    const auto stats = exponentiate(weights, visible.count, prefetcher.after({row, 0, cols}));
+    if (params.stats != nullptr) static_cast<SoftmaxStats<W>*>(params.stats)[row] = stats;
 
     const Segment drawn = params.keep ? Segment{row, 0, cols} : visible;
     const W* factors = draw(drawn);
     draw.store_flags(params.keep, drawn);
-    const auto p = [=](auto at) { return at.load(weights) * Vec<W>(inverse_sum); };
+    const auto p = [=](auto at) { return at.load(weights) * Vec<W>(stats.inverse_sum); };
     write_visible(write_out, visible, cols, [=](auto at) { return p(at) * at.load(factors); });
     write_visible(write_probabilities, visible, cols, p);
   }
@@ -118,14 +121,21 @@ template <class W>
     const Segment visible{row, 0, params.logits.visible_cols(row, cols)};
     const W* p = read_probabilities(visible);
     if (p == nullptr) {
-      const auto stats = static_cast<const SoftmaxStats<W>*>(params.stats)[row];
       read_logits(visible, recomputed);
       const auto prefetch = prefetcher.after({row, 0, cols});
-      for_each_vector<W>(visible.count, [=](auto at) {
-        prefetch(at);
-        const Vec<W> weight = exp_bounded(at.load(recomputed) - Vec<W>(stats.shift));
-        at.store(recomputed, weight * Vec<W>(stats.inverse_sum));
-      });
+      if (params.stats != nullptr) {
+        const auto stats = static_cast<const SoftmaxStats<W>*>(params.stats)[row];
+        for_each_vector<W>(visible.count, [=](auto at) {
+          prefetch(at);
+          const Vec<W> weight = exp_bounded(at.load(recomputed) - Vec<W>(stats.shift));
+          at.store(recomputed, weight * Vec<W>(stats.inverse_sum));
+        });
+      } else {
+        const Vec<W> inverse_sum(exponentiate(recomputed, visible.count, prefetch).inverse_sum);
+        for_each_vector<W>(visible.count, [=](auto at) {
+          at.store(recomputed, at.load(recomputed) * inverse_sum);
+        });
+      }
       p = recomputed;
     }
 

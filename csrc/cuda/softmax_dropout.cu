@@ -128,26 +128,15 @@ class ChunkLogits {
   Span visible_packs_;
 };
 
-// Forward has the fewest bytes in flight for each thread, so it needs the most threads resident.
-#if __CUDA_ARCH__ < 1000
-constexpr int kOneChunkRegisters = 80;
-#else
-constexpr int kOneChunkRegisters = 96;  // fewer would spill there
-#endif
-
-template <class S, class T, class Team>
-__global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softmax_dropout_forward(
-    const __grid_constant__ SoftmaxDropoutForward params) {
-  using W = Wide<T>;
-  constexpr int kPacks = Team::kPacks;
-  const Team team(params, blockIdx.x);
-  const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
-  Values<W> weights[kPacks];
-
-  // The maximum and the sum, which is rescaled when a later chunk raises the maximum.
+// Finds a row's maximum and its sum, which is rescaled when a later chunk raises the maximum.
+// Leaves exp(logit - shift) of the last chunk in `weights`.
+template <class S, class T, class Team, class W = Wide<T>>
+__device__ __forceinline__ SoftmaxStats<W> find_stats(const Logits& row_logits, const Team& team,
+                                                      int64_t visible_cols,
+                                                      Values<W> (&weights)[Team::kPacks]) {
   W largest = -kInfinity, shift = 0, sum = 0;
   team.for_each_chunk([&](Span chunk) {
-    const ChunkLogits<S, T, Team> logits(params.logits, team, chunk, visible_cols);
+    const ChunkLogits<S, T, Team> logits(row_logits, team, chunk, visible_cols);
     logits.load(weights);
     const W largest_before = largest;
     team.for_each_pack([&](int pack, int) {
@@ -165,9 +154,29 @@ __global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softma
     sum += chunk_sum;
   });
   sum = team.sum(sum);
-  const W inverse_sum = sum == 0 ? 0 : 1 / sum;
+  return {shift, sum == 0 ? 0 : 1 / sum};
+}
+
+// Forward has the fewest bytes in flight for each thread, so it needs the most threads resident.
+#if __CUDA_ARCH__ < 1000
+constexpr int kOneChunkRegisters = 80;
+#else
+constexpr int kOneChunkRegisters = 96;  // fewer would spill there
+#endif
+
+template <class S, class T, class Team>
+__global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softmax_dropout_forward(
+    const __grid_constant__ SoftmaxDropoutForward params) {
+  using W = Wide<T>;
+  constexpr int kPacks = Team::kPacks;
+  const Team team(params, blockIdx.x);
+  const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
+  Values<W> weights[kPacks];
+
+  const auto stats = find_stats<S, T>(params.logits, team, visible_cols, weights);
+  const W shift = stats.shift, inverse_sum = stats.inverse_sum;
   if (params.stats != nullptr && team.is_leader()) {
-    static_cast<SoftmaxStats<W>*>(params.stats)[team.row] = {shift, inverse_sum};
+    static_cast<SoftmaxStats<W>*>(params.stats)[team.row] = stats;
   }
 
   // Normalise, drop and write.
@@ -208,7 +217,13 @@ __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
 
   // P is p * inverse_sum, and `weighted` is P times the gradient that comes through the dropout.
   Values<W> p[kPacks], weighted[kPacks];
-  W inverse_sum = 1;
+  SoftmaxStats<W> stats{0, 1};
+  if (params.stats != nullptr) {
+    stats = static_cast<const SoftmaxStats<W>*>(params.stats)[team.row];
+  } else if constexpr (std::is_same_v<S, W>) {
+    if (!params.probabilities) stats = find_stats<S, T>(params.logits, team, visible_cols, p);
+  }
+  const W inverse_sum = stats.inverse_sum;
   const auto load = [&](Span chunk, bool writes_out) {
     const ChunkLogits<S, T, Team> logits(params.logits, team, chunk, visible_cols);
     Pack<S> grad_out[kPacks];
@@ -218,10 +233,8 @@ __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
       team.load(params.probabilities, chunk, stored);
       team.for_each_pack([&](int pack, int) { p[pack] = stored[pack].values(); });
     } else {
-      const auto stats = static_cast<const SoftmaxStats<W>*>(params.stats)[team.row];
       logits.load(p);
       logits.exponentiate(stats.shift, p);
-      inverse_sum = stats.inverse_sum;
     }
     const auto dropout = draw(params.dropout, team, chunk);
     team.for_each_pack([&](int pack, int col) {

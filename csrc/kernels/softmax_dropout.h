@@ -54,7 +54,7 @@ struct SoftmaxDropoutBackward {
   int64_t rows, cols;
   ConstRows grad_out;  // the scores' type
   Logits logits;
-  const void* stats = nullptr;  // with `logits`, gives P again
+  const void* stats = nullptr;  // with `logits`, gives P again; optional if the scores are wide
   ConstRows probabilities;      // or P as it was stored
   Dropout dropout;
   Rows grad_scores;  // the probabilities' type

@@ -237,7 +237,9 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
     const Tensor query = block.matrices(block.of_queries(attention.query).to(key.scalar_type()));
     const Tensor grad = block.matrices(block.of_queries(grad_out).to(key.scalar_type()));
 
-    // Through the softmax.
+    // Through the softmax. These scores may be rounded otherwise than forward's were: by a fused
+    // kernel, in other blocks or by other threads. Beside forward's row maximum, a large score's
+    // last bit would become a huge factor, so each row is normalised anew.
     const Tensor grad_dropped = block.as_queries(gemm(call.wide, grad, value.mT()));
     const Sizes sizes = grad_dropped.sym_sizes();
     SoftmaxGradients grads{call.empty(sizes, type)};
@@ -248,9 +250,8 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
       grads.out = call.empty(sizes, type);
     }
     run_softmax_backward(call, block.softmax(), scores,
-                         {.stats = block.of_queries(attention.stats),
-                          .probabilities = block.of_scores(stored.probabilities)},
-                         grad_dropped, grads);
+                         {.probabilities = block.of_scores(stored.probabilities)}, grad_dropped,
+                         grads);
     for (const Tensor& total : gradients.masks) {
       if (!total.defined()) continue;
       const Tensor part = block.of_scores(total);

@@ -45,7 +45,8 @@ struct SoftmaxGradients {
   Tensor out;     // optional; not a gradient, but the forward result once more
 };
 
-// P comes from `saved.probabilities`, or else from the scores and `saved.stats`.
+// P comes from `saved.probabilities`, or else from the scores. `saved.stats` spare it a pass over
+// them, but fit only the very bits that forward saw. Wide scores can do without.
 void run_softmax_backward(Call& call, const Softmax& softmax, const Tensor& scores,
                           const SoftmaxResults& saved, const Tensor& grad_out,
                           const SoftmaxGradients& gradients);
