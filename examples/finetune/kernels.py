@@ -20,6 +20,8 @@ _LOG_PREFIX = "torch_ext: "
 def observe() -> Iterator[Counter[str]]:
     """How often each op and kernel ran, and each path was logged. Filled when the block ends."""
     counts: Counter[str] = Counter()
+    if not torch.cuda.is_available():  # The profiler would log the missing GPU as an error.
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     with torch.profiler.profile(acc_events=True) as profile, _logged_paths() as paths:
         yield counts
     counts.update(event.name for event in profile.events() if _OF_INTEREST.search(event.name))
