@@ -30,6 +30,8 @@ def test_examples_run_in_order(request, page, tmp_path, monkeypatch):
     names = {}
     with torch_ext.use_kernels("auto"):
         for example in examples(page):
+            if "from transformers" in example:
+                pytest.importorskip("transformers", minversion="5.27")
             exec(compile(example, str(page), "exec"), names)
 
 
