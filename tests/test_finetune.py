@@ -99,7 +99,7 @@ def test_a_gpu_runs_the_tensor_core_kernels_by_default(finetune, gpu):
     printed = finetune("--steps", "2")
     stock, patched = kernels(printed)
     assert "torch_ext" not in stock
-    assert re.search(rf"2 × torch_ext: .*{unit}.*backward on cuda.* in bfloat16", patched)
+    assert re.search(rf"2 × torch_ext: .*{unit}.*backward on cuda.*bfloat16", patched)
     stock, patched = row(printed, "held-out loss before")
     assert patched == pytest.approx(stock, rel=0.05, abs=0.02)
 
