@@ -2,6 +2,7 @@
 
     python -m pytest -n 2                  # every device that this machine and build allow
     python -m pytest --devices cuda -m sanitizer
+    python -m pytest --devices cpu --threads 4
 
 A test that takes `device` runs on each chosen device. One that takes `simulator`, `gpu` or
 `accelerator` needs that, and is skipped without it. One that takes `tensor_core_device` runs on
@@ -33,6 +34,7 @@ def pytest_addoption(parser):
         help="comma-separated, from cpu, sim and cuda (default: cpu, and cuda or else sim)",
     )
     parser.addoption("--simulated-gpu", default="h100", help="what sim is: h100, a100 or l4")
+    parser.addoption("--threads", type=int, default=1, help="CPU threads for each worker")
 
 
 def pytest_configure(config):
@@ -44,7 +46,7 @@ def pytest_configure(config):
     )
     # Otherwise a call that is routed to PyTorch would be compared with PyTorch.
     os.environ["TORCH_EXT_KERNELS"] = "own"
-    torch.set_num_threads(1)
+    torch.set_num_threads(config.getoption("threads"))
 
     choice = config.stash[CHOICE] = devices.choose(config.getoption("devices"))
     if "sim" in choice.names:
@@ -95,6 +97,13 @@ def large(pytestconfig, tmp_path_factory):
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
         torch.cuda.empty_cache()
+
+
+@pytest.fixture
+def set_threads(pytestconfig):
+    """`torch.set_num_threads`, for one test."""
+    yield torch.set_num_threads
+    torch.set_num_threads(pytestconfig.getoption("threads"))
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
-from tests.cases.attention import sdpa
+from tests.cases.attention import sdpa, with_scores_beyond_fp16
+from tests.cases.softmax_dropout import cancelling_in_softmax, with_huge_mask
 from tests.support.case import Case
 from tests.support.data import (
     additive_mask,
@@ -72,7 +73,10 @@ def test_ranks_and_broadcasting_as_pytorch(device, query, key, mask, options, ma
         partial(home.scaled_dot_product_attention, **options)
         for home in (functional, torch.nn.functional)
     )
-    Case(ours, theirs, inputs, torch.float32).check(device)
+    case = Case(ours, theirs, inputs, torch.float32)
+    if mask is not None and mask[-1] == 1 and mask_type != torch.bool:
+        case = cancelling_in_softmax(case, "grad_attn_mask")
+    case.check(device)
 
 
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 3), (1, 6), (6, 2)])
@@ -130,15 +134,12 @@ def test_each_query_sees_its_last_ten_keys(device, dtype):
 def test_finfo_min_is_an_ordinary_number(device, dtype):
     mask = torch.zeros(5, 7, dtype=dtype)
     mask[0, :4] = mask[1] = torch.finfo(dtype).min
-    out = sdpa(dtype).with_inputs(attn_mask=mask).check(device)["output0"]
+    out = with_huge_mask(sdpa(dtype), "attn_mask", mask).check(device)["output0"]
     assert out[:, :, 1].any(-1).all()
 
 
 def test_scores_beyond_fp16(device):
-    case = sdpa(torch.float16)
-    for name in ("query", "key"):
-        case.inputs[name] *= 400
-    case.check(device)
+    with_scores_beyond_fp16(sdpa(torch.float16)).check(device)
 
 
 def test_fewer_key_heads_need_enable_gqa(device):

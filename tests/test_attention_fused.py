@@ -8,6 +8,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 
 from tests.cases import attention
+from tests.cases.softmax_dropout import cancelling_in_softmax, with_huge_mask
 from tests.support import layouts
 from tests.support.data import additive_mask, each_half_type, hiding_mask, normal
 from tests.support.observe import recorded
@@ -31,7 +32,8 @@ def sdpa(dtype=torch.bfloat16, batch=1, **options):
 def learned_bias(shape, dtype=torch.bfloat16, batch=1, **options):
     case = sdpa(dtype, batch, **{"p": 0.25} | options)
     case = case.with_inputs(attn_mask=additive_mask(*shape, dtype=dtype))
-    return case.but(constants=("key_padding_mask",))
+    case = case.but(constants=("key_padding_mask",))
+    return cancelling_in_softmax(case, "grad_attn_mask") if shape[-1] == 1 else case
 
 
 @pytest.fixture
@@ -179,6 +181,8 @@ def test_drawn_shapes_strides_and_masks(check, seed):
     if draw.random() < 0.6:
         mask = drawn_mask(draw, (batch, keys), dtype)
         case = case.with_inputs(key_padding_mask=mask.expand(batch, keys).clone())
+    if keys == 1:
+        case = cancelling_in_softmax(case, "grad_query", "grad_key")
     check(case, {name: draw.choice(layouts.STRIDED) for name in case.operands})
 
 
@@ -225,15 +229,12 @@ def test_hidden_scores_may_be_nan(check, tensor_core_device):
 def test_finfo_min_is_an_ordinary_number(check, dtype, mask_type):
     mask = torch.zeros(5, 200, dtype=mask_type or dtype)
     mask[0, :140] = mask[1] = mask[2, 60:] = torch.finfo(mask.dtype).min
-    results = check(sdpa(dtype, keys=200).with_inputs(attn_mask=mask))
+    results = check(with_huge_mask(sdpa(dtype, keys=200), "attn_mask", mask))
     assert results["output0"][:, :, 1].any()
 
 
 def test_scores_beyond_fp16(check):
-    case = sdpa(torch.float16, queries=20, keys=150)
-    for name in ("query", "key"):
-        case.inputs[name] *= 400
-    check(case)
+    check(attention.with_scores_beyond_fp16(sdpa(torch.float16, queries=20, keys=150)))
 
 
 def test_everything_is_dropped_at_p_one(tensor_core_device):
@@ -244,6 +245,7 @@ def test_everything_is_dropped_at_p_one(tensor_core_device):
 def test_keys_shared_by_the_batch_and_the_gradient_of_a_sum(check):
     case = sdpa(batch=2, heads=2)
     same = {name: torch.full_like(case.operands[name], 0.5) for name in ("key", "grad_output0")}
+    case = cancelling_in_softmax(case, "grad_query")  # The keys are all alike.
     check(case.with_inputs(**same), dict.fromkeys(same, layouts.broadcast))
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.cases.attention import block_reference, module
+from tests.cases.softmax_dropout import with_huge_mask
 from tests.support.case import Case
 from tests.support.data import each_float_type, each_half_type, half_and_single, normal
 from tests.support.errors import refused
@@ -97,7 +98,8 @@ def test_layer_norm_of_many_or_wide_rows(device, dtype, rows, width):
 
     shapes = {"xq": (rows, 1, width), "xkv": (3, 1, width), "gamma": (width,), "beta": (width,)}
     inputs = {name: normal(*shape, dtype=dtype) + 0.5 for name, shape in shapes.items()}
-    Case(ours, reference, inputs, dtype).check(device)
+    results = ["output0", *(f"grad_{name}" for name in inputs)]
+    Case(ours, reference, inputs, dtype, sum_lengths=dict.fromkeys(results, width)).check(device)
 
 
 @each_float_type
@@ -148,15 +150,17 @@ def test_each_query_sees_its_last_ten_keys(device):
 def test_finfo_min_is_an_ordinary_number(device, dtype):
     mask = torch.zeros(3, 5, dtype=dtype)
     mask[0, :3] = mask[1] = torch.finfo(dtype).min
-    out = module(dtype, mask_additive=True).with_inputs(padding=mask).check(device)["output0"]
+    case = with_huge_mask(module(dtype, mask_additive=True), "padding", mask)
+    out = case.check(device)["output0"]
     assert out[:, 1].any(-1).all()
 
 
 @each_kind
 def test_scores_beyond_fp16(device, kind):
+    """Rows are one-hot. On a coarse grid, what cancels in their gradients does so exactly."""
     case = module(torch.float16, **kind)
-    for name in {"x", "xq", "xkv"} & case.inputs.keys():
-        case.inputs[name] *= 400
+    for name, operand in case.operands.items():
+        operand.mul_(8).round_().mul_(64 if name.startswith("x") else 1 / 8)
     case.check(device)
 
 

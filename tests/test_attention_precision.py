@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.cases import attention
+from tests.support.case import cast
 from tests.support.data import each_half_type, normal
 from tests.support.tolerance import assert_identical, largest
 
@@ -37,7 +38,11 @@ def test_nearly_one_hot_rows(tensor_core_device, dtype, head_size):
     case = sdpa(dtype, queries=20, keys=20, head_size=head_size, scale=1.0)
     own = torch.eye(20, head_size, dtype=dtype)
     case.inputs["query"][:], case.inputs["key"][:] = 7 * own, own
-    case.check(tensor_core_device)
+
+    def rounded_once(**inputs):  # In bf16, the plain formula is off by 8%, and so is no measure.
+        return case.reference(**cast(inputs, torch.float64)).to(inputs["query"].dtype)
+
+    case.but(reference=rounded_once).check(tensor_core_device)
 
 
 @each_half_type

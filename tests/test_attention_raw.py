@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.cases.attention import SIGNATURES, block_reference, raw_backward, raw_forward, raw_pair
+from tests.cases.softmax_dropout import with_huge_mask
 from tests.support import layouts
 from tests.support.case import on_cpu
 from tests.support.data import each_float_type, half_and_single, hiding_mask, normal
@@ -63,7 +64,8 @@ def test_wholly_padded_item(device, variant):
 def test_finfo_min_is_an_ordinary_number(device, dtype):
     mask = torch.zeros(3, 5, dtype=dtype)
     mask[0, :3] = mask[1] = torch.finfo(dtype).min
-    out = raw_pair(dtype, variant=ADDITIVE).with_inputs(padding=mask).check(device)["output0"]
+    case = with_huge_mask(raw_pair(dtype, variant=ADDITIVE), "padding", mask)
+    out = case.check(device)["output0"]
     assert out.any(-1).all()
 
 

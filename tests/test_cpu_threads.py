@@ -15,10 +15,8 @@ GROUPS = {"counts": (400, 0, 31, 1, 17, 40, 0, 29, 33, 8, 25, 36, 12, 38, 19), "
 
 
 @pytest.fixture(params=[2, 3], autouse=True)
-def threads(request):
-    torch.set_num_threads(request.param)
-    yield
-    torch.set_num_threads(1)
+def threads(request, set_threads):
+    set_threads(request.param)
 
 
 def check_repeatedly(case):

@@ -5,8 +5,10 @@ import re
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_ext
+from tests.cases.softmax_dropout import FirstSoftmaxTerm
 from tests.support.models import gradients, loss_curve, moved, ops_by_module, with_patched_copy
 from tests.support.observe import OpCalls, run_python
 from tests.support.tolerance import assert_within_tolerance
@@ -291,6 +293,7 @@ def test_checkpoints_load_without_us_and_a_pickle_loads_in_a_new_process(tmp_pat
     torch.save((patched, batch(), plain(**batch()).logits), tmp_path / "pickle")
     source = f"""
         import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
         model, inputs, expected = torch.load({str(tmp_path / "pickle")!r}, weights_only=False)
         torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-5)
     """
@@ -426,4 +429,7 @@ def test_sixteen_bits_stay_as_close_as_transformers_own(tensor_core_device, fami
     plain, patched, _ = with_patched_copy(build(family, initializer_range=0.05).bfloat16())
     inputs = batch("left")
     found, rounded = results(patched, inputs, tensor_core_device), results(plain, inputs)
-    assert_within_tolerance(found, results(plain.double(), inputs), rounded, torch.bfloat16)
+    exact = results(plain.double(), inputs)
+    with FirstSoftmaxTerm(), sdpa_kernel(SDPBackend.MATH):
+        terms = {name: term for name, term in results(plain, inputs).items() if "key.bias" in name}
+    assert_within_tolerance(found, exact, rounded, torch.bfloat16, cancelling=terms)

@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from tests.cases.attention import recover_sdpa_mask
 from tests.cases.softmax_dropout import dropout
@@ -99,7 +99,7 @@ def check_against_the_scores_rounding(case, device):
 
 @each_float_type
 def test_scaled_dot_product_attention(device, dtype):
-    ours = functional.scaled_dot_product_attention
+    ours, fused_cases = functional.scaled_dot_product_attention, []
     for args, kwargs in op_samples("scaled_dot_product_attention", dtype):
         case = case_of(ours, pytorchs_attention, (args, kwargs), dtype)
         if p := kwargs["dropout_p"]:
@@ -109,15 +109,26 @@ def test_scaled_dot_product_attention(device, dtype):
         if dtype in HALF_TYPES:
             case.but(differentiable=False).check(device)
             fused = case_of(ours, fused_attention, (args, kwargs), dtype)
-            case.but(reference=fused.reference).check(device)
+            fused_cases.append(case.but(reference=fused.reference))
         else:
             check_against_the_scores_rounding(case, device)
+    if fused_cases:
+        check_as_one_call(fused_cases, device)
+
+
+def first_term_of_dx(case, device):
+    """The norm of one element does not depend on it: dy y / x cancels against the mean's term."""
+    y = case.references(device)[0]["output0"]
+    return {"grad_input0": case.operands["grad_output0"] * y / case.inputs["input0"]}
 
 
 @each_float_type
 def test_rms_norm(device, dtype):
     for sample in op_samples("rms_norm", dtype):
-        case_of(functional.rms_norm, torch.nn.functional.rms_norm, sample, dtype).check(device)
+        case = case_of(functional.rms_norm, torch.nn.functional.rms_norm, sample, dtype)
+        if case.inputs["input0"].shape == (1,):
+            case = case.but(cancelling=first_term_of_dx)
+        case.check(device)
 
 
 def test_rms_norm_refuses_what_pytorch_does():
@@ -135,11 +146,9 @@ def call_module(module, parameters, args, kwargs):
 
 
 def check_as_one_call(cases, device):
-    """A sample has nine elements and large scores, too few for PyTorch's error to be a measure.
-
-    Taken singly, 1 in 250 puts ours outside the rule, and as many put PyTorch outside ours.
-    """
-    judged = [(case.run(case.place(device)), *case.references(device)) for case in cases]
+    """Joins the results of one name, as a few elements are too few for an error to be a measure."""
+    placed = [(case, case.place(device)) for case in cases]  # before a run resets the seed
+    judged = [(case.run(operands), *case.references(device)) for case, operands in placed]
     for found, _, plain in judged:
         assert {name: (t.shape, t.dtype) for name, t in found.items()} == {
             name: (t.shape, t.dtype) for name, t in plain.items()
@@ -166,11 +175,12 @@ def test_modules(device, name, dtype, training):
             for package in (nn, torch.nn)
         )
         parameters = {key: value.to(dtype) for key, value in theirs.state_dict().items()}
-        arguments = ((parameters, fed.args, fed.kwargs), {})
+        # The samples reach 9, which saturates gates and softmax. One rounding of one gate then
+        # decides a gradient's error, and in bf16 leaves no digit to judge.
+        args = tree_map_only(torch.Tensor, lambda x: x / 8, fed.args)
+        arguments = ((parameters, args, fed.kwargs), {})
         calls = (partial(call_module, module) for module in (ours, theirs))
         cases.append(case_of(*calls, arguments, dtype))
-    if name == "MultiheadAttention" and dtype == torch.float32:
-        check_as_one_call(cases, device)
-    else:
-        for case in cases:
-            case.check(device)
+    # A bias has three or four gradients, which one incoming gradient may leave all near zero.
+    for case in cases:
+        check_as_one_call([case.but() for _ in range(3)], device)

@@ -47,6 +47,18 @@ def test_a_mismatch_or_an_error_fails_its_row_only(spoil, monkeypatch, capsys):
     assert ("no kernel image" in printed) == (spoil is broken)
 
 
+def test_a_small_output_is_not_judged_by_large_gradients(monkeypatch, capsys):
+    """The output is 1e-6 of its gradient's size, and comes out as zeros."""
+
+    def pytorch(x):
+        return x - x.detach() + 1e-6 * x.detach().sin()
+
+    check = _self_check.Check(lambda x: x - x.detach(), pytorch, [(64,)])
+    monkeypatch.setattr(_self_check, "CHECKS", {"small": check})
+    assert _self_check.main(["--device", "cpu"]) == 1
+    assert " ok" not in capsys.readouterr().out
+
+
 def test_an_unknown_device_is_explained(capsys):
     with pytest.raises(SystemExit):
         _self_check.main(["--device", "gpu"])

@@ -4,7 +4,14 @@ import pytest
 import torch
 
 from tests.cases import softmax_dropout
-from tests.cases.softmax_dropout import functional_call, raw_backward, raw_forward, raw_pair
+from tests.cases.softmax_dropout import (
+    cancelling_in_softmax,
+    functional_call,
+    raw_backward,
+    raw_forward,
+    raw_pair,
+    with_huge_mask,
+)
 from tests.support import layouts
 from tests.support.data import (
     ROW_WIDTHS,
@@ -59,7 +66,10 @@ def test_masks_of_every_type_broadcast(device, kind, shape):
     mask = (additive_mask if kind.is_floating_point else hiding_mask)(*shape, dtype=kind)
     if kind == torch.uint8:
         mask *= torch.randint(1, 256, shape, dtype=kind)
-    functional_call(torch.float16, width=43, scale=0.7).with_inputs(mask=mask).check(device)
+    case = functional_call(torch.float16, width=43, scale=0.7).with_inputs(mask=mask)
+    if kind.is_floating_point and shape[-1] == 1:
+        case = cancelling_in_softmax(case, "grad_mask")
+    case.check(device)
 
 
 @each_half_type
@@ -114,7 +124,7 @@ def test_only_the_last_ten_keys_are_visible(device, dtype, queries, keys):
 def test_finfo_min_is_an_ordinary_number(device, dtype):
     mask = torch.zeros(3, 43, dtype=dtype)
     mask[0, :20] = mask[1] = torch.finfo(dtype).min
-    results = functional_call(dtype, shape=(3, 43)).with_inputs(mask=mask).check(device)
+    results = with_huge_mask(functional_call(dtype, shape=(3, 43)), "mask", mask).check(device)
     assert not results["output0"][0, :20].any()
     assert results["output0"][1].double().sum().item() == pytest.approx(1, abs=0.01)
 
@@ -166,7 +176,7 @@ def test_raw_wholly_padded_item_gives_zeros(device, dtype, additive):
 def test_raw_finfo_min_is_an_ordinary_number(device, dtype):
     mask = torch.zeros(3, 40, dtype=dtype)
     mask[0, :20] = mask[1] = torch.finfo(dtype).min
-    results = raw_pair(dtype, additive=True).with_inputs(pad_mask=mask).check(device)
+    results = with_huge_mask(raw_pair(dtype, additive=True), "pad_mask", mask).check(device)
     assert results["output0"].any(-1).all()
 
 

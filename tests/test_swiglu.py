@@ -1,5 +1,7 @@
 """SwiGLU."""
 
+import math
+
 import pytest
 import torch
 
@@ -14,7 +16,7 @@ from tests.support.data import (
 )
 from tests.support.errors import refused
 from tests.support.observe import allocated_bytes, recorded
-from tests.support.tolerance import same_bits
+from tests.support.tolerance import largest, same_bits
 from torch_ext import functional, nn, raw
 
 FORWARDS = {
@@ -146,7 +148,15 @@ def test_extreme_gates(device, dtype, size, sign):
     size = torch.finfo(dtype).max / 4 if size == "largest" else size
     bounded = {name: torch.rand(19).to(dtype) for name in ("input", "grad_output0")}
     gate = torch.full([19], sign * size, dtype=dtype)
-    swiglu.functional_call(dtype).with_inputs(gate=gate, **bounded).check(device)
+    case = swiglu.functional_call(dtype).with_inputs(gate=gate, **bounded)
+    tail = size * math.exp(-size)
+    if sign == 1:
+        # PyTorch's silu takes 1 - sigmoid, which costs its gradient up to 10 eps here.
+        case.but(reference=lambda input, gate: input * gate / (1 + (-gate).exp())).check(device)
+    elif tail >= torch.finfo(dtype).tiny:
+        case.check(device)
+    else:  # The results are subnormal or zero, and have no digits to judge.
+        assert all(largest(result) <= 2 * tail for result in case.run(case.place(device)).values())
 
 
 @each_float_type

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torch_ext import _build_info, functional, use_kernels
+from torch_ext._tolerance import allowed_error
 
 
 class Check(NamedTuple):
@@ -94,7 +95,7 @@ def _results(function: Callable[..., Tensor], inputs: list[Tensor]) -> list[Tens
 
 
 def _share_of_allowed_error(check: Check, device: torch.device, dtype: torch.dtype) -> float:
-    """Allowed are twice PyTorch's own error in this type, and a few roundings."""
+    """The worst of the output and the gradients, each judged on its own scale."""
     generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(shape, generator=generator).to(dtype) for shape in check.shapes]
     exact = _results(check.pytorch, [tensor.double() for tensor in inputs])
@@ -102,10 +103,8 @@ def _share_of_allowed_error(check: Check, device: torch.device, dtype: torch.dty
     plain = _results(check.pytorch, placed)
     with use_kernels("own"):
         ours = _results(check.ours, placed)
-    largest = max(float(result.abs().max()) for result in exact)
-    slack = (1 if dtype.itemsize == 2 else 8) * torch.finfo(dtype).eps * largest
     shares = [
-        (found - truth).abs().max() / (2 * (rounded - truth).abs().max() + slack)
+        (found - truth).abs().max() / allowed_error(truth, rounded, dtype)
         for found, rounded, truth in zip(ours, plain, exact, strict=True)
     ]
     return float(torch.stack(shares).max())  # which keeps a NaN

@@ -12,9 +12,9 @@ from typing import NamedTuple
 import torch
 from torch.nn.functional import linear
 
-from tests.cases.softmax_dropout import dropout, masked_softmax
+from tests.cases.softmax_dropout import cancelling_in_softmax, dropout, masked_softmax
 from tests.support.case import DROPOUT_SEED, Case, through_autograd
-from tests.support.data import accumulation_type, additive_mask, hiding_mask, normal
+from tests.support.data import accumulation_type, additive_mask, eighths, hiding_mask, normal
 from torch_ext import functional, nn, raw
 
 
@@ -69,6 +69,16 @@ def sdpa(
     return case.but(recover_masks=recover_masks) if p else case
 
 
+def with_scores_beyond_fp16(case):
+    """Rows become one-hot. V and dO are such that what cancels in dQ and dK does so exactly."""
+    large = {name: 400 * case.inputs[name] for name in ("query", "key")}
+    coarse = {
+        name: eighths(*case.operands[name].shape, dtype=case.dtype)
+        for name in ("value", "grad_output0")
+    }
+    return case.with_inputs(**large, **coarse)
+
+
 def recover_sdpa_mask(shape, p, device):
     """With equal scores and the identity for V, the output is zero exactly at the drops."""
     batch, heads, queries, keys = shape
@@ -90,7 +100,8 @@ def block_reference(heads, p, *, padding=None, time=None, M=None, M2=None, **giv
         return per_head.permute(2, 1, 0, 3)
 
     if "gamma" in given:
-        wide = x.to(accumulation_type(dtype))
+        # A copy, so that the norm's gradient is complete before the residual's is added to it.
+        wide = x.to(accumulation_type(dtype), copy=True)
         mean = wide.mean(-1, True)
         invvar = ((wide - mean).square().mean(-1, True) + 1e-5).rsqrt()
         x = ((wide - mean) * invvar * given["gamma"] + given["beta"]).to(dtype)
@@ -204,6 +215,8 @@ def module(
     wanted = [*(["xq", "xkv"] if cross else ["x"]), *names.values()]
     inputs = block_inputs(wanted, dtype, batch, heads, head_size, queries, keys, masks)
     case = Case(ours, reference, inputs, dtype, sum_lengths=block_sum_lengths(inputs))
+    if "bk" in inputs:
+        case = cancelling_in_softmax(case, "grad_bk")
     if p and (training if is_training is None else is_training):
         shape = (batch, heads, queries, keys if cross else queries)
         return case.but(recover_masks=partial(recover_block_masks, shape, head_size, norm_add, p))

@@ -8,8 +8,9 @@ import torch
 from tests.support.case import Case, through_autograd
 from tests.support.data import accumulation_type, normal
 from tests.support.formats import INT8, Format
-from tests.support.tolerance import allowed_errors, assert_within_tolerance
+from tests.support.tolerance import assert_within_tolerance
 from torch_ext import functional, raw
+from torch_ext._tolerance import allowed_error
 
 EPS = 0.05  # Large enough to be missed in 16 bits.
 
@@ -69,7 +70,7 @@ class QuantisedCase(Case):
         assert (codes.dtype, codes.shape) == (self.format.storage, unrounded.shape)
 
         # One step is allowed, only where fp32 arithmetic cannot tell the side of a boundary.
-        reach = allowed_errors({"q": unrounded}, {"q": plain["output0"]}, torch.float32)["q"]
+        reach = allowed_error(unrounded, plain["output0"], torch.float32)
         decoded = self.format.decode(codes)
         assert decoded.isfinite().all()
         step = self.format.step_of(decoded)

@@ -3,9 +3,10 @@
 from functools import partial
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.case import DROPOUT_SEED, Case, through_autograd
-from tests.support.data import additive_mask, hiding_mask, normal
+from tests.support.data import accumulation_type, additive_mask, hiding_mask, normal
 from torch_ext import functional, raw
 
 
@@ -21,6 +22,39 @@ def masked_softmax(scores, *masks, is_causal=False):
             scores = scores.masked_fill(mask != 0, -torch.inf)
     blind = (scores == -torch.inf).all(-1, keepdim=True)
     return scores.masked_fill(blind, 0).softmax(-1).masked_fill(blind, 0).to(dtype)
+
+
+class FirstSoftmaxTerm(TorchDispatchMode):
+    """Softmax's gradient is P dP - P sum(P dP). In this mode it is P dP."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op is torch.ops.aten._softmax_backward_data.default:
+            return args[0] * args[1]
+        return op(*args, **kwargs or {})
+
+
+def cancelling_in_softmax(case, *names):
+    """Says that the two terms of softmax's gradient cancel in the results `names`.
+
+    They do for whatever shifts all scores of a row alike, and where every row is one-hot.
+    """
+
+    def terms(case, device):
+        with FirstSoftmaxTerm():
+            exact, _ = case.references(device)
+        return {name: exact[name] for name in names}
+
+    return case.but(cancelling=terms)
+
+
+def with_huge_mask(case, name, mask):
+    """The reference adds `mask` in fp32. In fp16 it would lose the scores, and be no measure."""
+
+    def reference(**inputs):
+        wide = inputs[name].to(accumulation_type(inputs[name].dtype))
+        return case.reference(**inputs | {name: wide})
+
+    return case.with_inputs(**{name: mask}).but(reference=reference)
 
 
 def dropout(values, keep, p):

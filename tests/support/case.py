@@ -35,6 +35,8 @@ class Case:
     recover_masks: Callable | None = None
     # For a result that BLAS sums, the number of terms in an element.
     sum_lengths: dict[str, int] = field(default_factory=dict)
+    # (case, device) -> for each result that cancels to zero, the terms that cancel.
+    cancelling: Callable | None = None
 
     def but(self, **fields):
         return replace(self, **fields)
@@ -74,7 +76,10 @@ class Case:
         exact, plain = self.references(device)
         if same_types:
             assert _types(results) == _types(plain)
-        assert_within_tolerance(results, exact, plain, self.dtype, self.sum_lengths)
+        terms = self.cancelling(self, device) if self.cancelling else None
+        assert_within_tolerance(
+            results, exact, plain, self.dtype, sum_lengths=self.sum_lengths, cancelling=terms
+        )
 
     def references(self, device):
         """The reference's results in float64, and in the operands' own types."""

@@ -1,36 +1,32 @@
-"""The tolerance rule, by which every inexact result is judged.
-
-A result's largest error is at most twice that of plain PyTorch in the same dtype, plus
-k * eps * (the call's largest reference output or gradient). k is 1 for 16-bit types, otherwise 8.
-A sum of n terms may err by sqrt(n) times the eps of its accumulator instead.
-"""
+"""Comparisons of results: by the tolerance rule of `torch_ext/_tolerance.py`, or bit for bit."""
 
 import torch
 
-
-def largest(tensor):
-    return tensor.abs().max().item() if tensor.numel() else 0.0
+from torch_ext._tolerance import LooseBoundError, allowed_error, largest
 
 
-def allowed_errors(exact, plain, dtype, sum_lengths=None):
-    """The rule's bound for each result. `exact` is from float64 and `plain` from `dtype`."""
-    k = 1 if dtype.itemsize == 2 else 8
-    slack = k * torch.finfo(dtype).eps * max(map(largest, exact.values()))
-    eps = torch.finfo(torch.promote_types(dtype, torch.float32)).eps
-    return {
-        name: 2 * largest(plain[name].double() - exact[name])
-        + max(slack, (sum_lengths or {}).get(name, 0) ** 0.5 * eps * largest(exact[name]))
-        for name in exact
-    }
+def assert_within_tolerance(results, exact, plain, dtype, *, sum_lengths=None, cancelling=None):
+    """Judges each result on its own scale. `exact` is from float64, and `plain` from `dtype`.
 
-
-def assert_within_tolerance(results, exact, plain, dtype, sum_lengths=None):
+    `sum_lengths` and `cancelling` give `allowed_error`'s options for some results, by name.
+    """
     assert results.keys() == exact.keys()
     failures = []
-    for name, allowed in allowed_errors(exact, plain, dtype, sum_lengths).items():
+    for name in exact:
         assert results[name].shape == exact[name].shape, name
         assert exact[name].isfinite().all(), f"the reference's {name} is not finite"
         assert plain[name].isfinite().all(), f"plain PyTorch's {name} is not finite"
+        try:
+            allowed = allowed_error(
+                exact[name],
+                plain[name],
+                dtype,
+                sum_length=(sum_lengths or {}).get(name, 0),
+                cancelling=(cancelling or {}).get(name),
+            )
+        except LooseBoundError as refusal:
+            failures.append(f"{name} cannot be judged: {refusal}")
+            continue
         error = largest(results[name].double() - exact[name])
         if not error <= allowed:  # Written so that NaN fails.
             failures.append(f"{name} is off by {error:.3g}, and {allowed:.3g} is allowed")
