@@ -7,7 +7,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 from tests.cases.attention import sdpa, with_scores_beyond_fp16
-from tests.cases.softmax_dropout import cancelling_in_softmax, with_huge_mask
+from tests.cases.softmax_dropout import cancelling_in_softmax, masked_softmax, with_huge_mask
 from tests.support.case import Case
 from tests.support.data import (
     additive_mask,
@@ -77,6 +77,22 @@ def test_ranks_and_broadcasting_as_pytorch(device, query, key, mask, options, ma
     if mask is not None and mask[-1] == 1 and mask_type != torch.bool:
         case = cancelling_in_softmax(case, "grad_attn_mask")
     case.check(device)
+
+
+@pytest.mark.parametrize("leading", [(3,), (2, 3, 2), (3, 2, 2, 2)])
+@pytest.mark.parametrize("mask", [hiding_mask, additive_mask])
+def test_padding_belongs_to_the_first_dimension_at_any_rank(device, leading, mask):
+    def reference(query, key, value, key_padding_mask):
+        padding = key_padding_mask.view(-1, *[1] * len(leading), 7)
+        return masked_softmax(query @ key.mT / 8**0.5, padding) @ value
+
+    inputs = {
+        "query": normal(*leading, 5, 8),
+        "key": normal(*leading, 7, 8),
+        "value": normal(*leading, 7, 8),
+        "key_padding_mask": mask(leading[0], 7),
+    }
+    Case(functional.scaled_dot_product_attention, reference, inputs, torch.float32).check(device)
 
 
 @pytest.mark.parametrize(("key_heads", "value_heads"), [(2, 3), (1, 6), (6, 2)])

@@ -1,6 +1,7 @@
 """Attention on the fused tensor-core kernels."""
 
 import random
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -237,6 +238,27 @@ def test_scores_beyond_fp16(check):
     check(attention.with_scores_beyond_fp16(sdpa(torch.float16, queries=20, keys=150)))
 
 
+@each_tile_size
+def test_a_huge_score_may_differ_from_forwards_in_its_last_bit(tensor_core_device, head_size):
+    """At 2**30 that bit is worth 128, and exp(128) overflows. Backward gets it from the mask."""
+    mask = torch.full((5, 7), 2.0**30)
+    case = sdpa(head_size=head_size).with_inputs(attn_mask=mask)
+    expected = case.run(case.place(tensor_core_device))
+    raised = []
+
+    def raise_the_mask(saved):
+        if saved.dtype != mask.dtype or saved.shape[-2:] != mask.shape:
+            return saved
+        raised.append(saved)
+        return saved + 128
+
+    with torch.autograd.graph.saved_tensors_hooks(lambda saved: saved, raise_the_mask):
+        found = case.run(case.place(tensor_core_device))
+    assert raised
+    assert all(result.isfinite().all() and result.any() for result in found.values())
+    assert_identical(found, expected)
+
+
 def test_everything_is_dropped_at_p_one(tensor_core_device):
     case = sdpa(p=1.0).but(reference=sdpa().reference)
     assert not any(result.any() for result in case.run(case.place(tensor_core_device)).values())
@@ -291,6 +313,16 @@ def test_deterministic_backward_does_not_depend_on_the_schedule(simulator, check
         with simulator.schedule(5):
             assert_identical(first, case.run(case.place("sim")))
         check(sdpa(queries=70, keys=650, head_size=head_size))
+
+
+@each_tile_size
+@pytest.mark.usefixtures("deterministic")
+def test_each_split_of_each_head_has_its_own_partial_dq(request, accelerator, check, head_size):
+    """The keys are split only while there are more multiprocessors than key heads."""
+    case = sdpa(batch=2, heads=2, kv_heads=1, queries=70, keys=300, head_size=head_size)
+    simulator = request.getfixturevalue("simulator") if accelerator == "sim" else None
+    with simulator.limits(multiprocessors=6) if simulator else nullcontext():
+        check(case)
 
 
 @pytest.mark.usefixtures("deterministic")

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.case import Case
-from tests.support.data import additive_mask, each_float_type, hiding_mask, normal
+from tests.support.data import additive_mask, each_float_type, each_half_type, hiding_mask, normal
 from tests.support.errors import refused
 from tests.support.observe import OpCalls, saved_for_backward
 from tests.support.tolerance import assert_identical, same_bits
@@ -111,6 +111,24 @@ def test_every_option(device, options, need_weights, batch):
 )
 def test_masks_combine(device, padding, mask, sources, need_weights):
     twin(sources=sources, padding=padding, mask=mask, need_weights=need_weights).check(device)
+
+
+@each_half_type
+@each_path
+def test_two_16_bit_masks_are_added_in_fp32(device, dtype, need_weights):
+    """A constant mask changes no probability, but a 16-bit sum with it rounds the other away."""
+    case = twin(dtype, padding="float", need_weights=need_weights).but(constants=("attn_mask",))
+    case = case.with_inputs(attn_mask=torch.full((QUERIES, QUERIES), 2048, dtype=dtype))
+    case.but(reference=lambda attn_mask, **rest: case.reference(**rest)).check(device)
+
+
+def test_two_masks_of_finfo_min_hide_nothing(device):
+    """Their sum is beyond fp16, where it would be -inf."""
+    case = twin(torch.float16, padding="float", mask="float")
+    for name in ("key_padding_mask", "attn_mask"):
+        case.inputs[name].fill_(torch.finfo(torch.float16).min)
+    _, weights = case.call(device)
+    torch.testing.assert_close(weights.cpu().sum(-1), torch.ones(BATCH, QUERIES).half())
 
 
 @each_float_type

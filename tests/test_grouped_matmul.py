@@ -8,7 +8,7 @@ from tests.support import layouts
 from tests.support.data import each_float_type, each_half_type, eighths, half_and_single, normal
 from tests.support.errors import refused
 from tests.support.tolerance import same_bits
-from torch_ext import functional, raw
+from torch_ext import functional, nn, raw
 
 each_op = pytest.mark.parametrize("op", [functional_call, linear, add])
 EMPTY_EXPERTS = [(162, 0, 2577, 446, 0, 83), (0, 0, 0), (0, 0, 5)]
@@ -52,6 +52,21 @@ def test_add_with_empty_experts(device, dtype, counts):
     """On exact data: tensor cores truncate, which over 2577 tokens passes fp32's tolerance."""
     case = add(dtype, counts=counts, draw=eighths)
     assert torch.equal(case.call(device).cpu(), case.reference(**case.inputs))
+
+
+@each_half_type
+@pytest.mark.parametrize("autocasts", [False, True])
+def test_fp32_gradients_are_never_rounded_to_16_bits(device, dtype, autocasts):
+    """They belong to fp32 parameters under autocast, or to 16-bit ones with a `grad_dtype`."""
+    layer = nn.GroupedLinear(2, 8, 24, True, device, torch.float32 if autocasts else dtype)
+    layer.weight.grad_dtype = layer.bias.grad_dtype = torch.float32
+    x, dy = eighths(2, 300, 8), eighths(2, 300, 24).abs()
+    with torch.autocast(device, dtype, enabled=autocasts):
+        y = layer(x.flatten(0, 1).to(device, dtype), [300, 600])
+    y.backward(dy.flatten(0, 1).to(device, dtype))
+    for parameter, exact in ((layer.weight, dy.mT @ x), (layer.bias, dy.sum(1))):
+        assert not torch.equal(exact.to(dtype).float(), exact)
+        assert torch.equal(parameter.grad.cpu(), exact)
 
 
 @pytest.mark.parametrize("counts", EMPTY_EXPERTS)
