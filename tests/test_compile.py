@@ -249,4 +249,5 @@ def test_the_cases_that_opcheck_sees_reach_every_op():
     names = torch._C._dispatch_get_all_op_names()
     reached = {call[0].name() for call in above.calls + below.calls}
     reached.add("torch_ext::add_to_main_grad_")  # Only a compiled backward pass calls it.
+    names = {name.removesuffix(".reads_host") for name in names}  # the same kernels, with a tag
     assert {name for name in names if name.startswith("torch_ext::")} == reached

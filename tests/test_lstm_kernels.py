@@ -223,6 +223,7 @@ def test_gradient_of_a_sum(on_kernels):
 
 def test_rows_too_far_apart_for_32_bits(simulator):
     case = ragged(batch=1, steps=2, width=1, directions=1).with_inputs(lengths=torch.tensor([2]))
+    case.inputs["weight_ih_l0"] /= 4  # A closed forget gate would leave c_0 no gradient to judge.
     case.check("sim", dict.fromkeys(["weight_hh_l0", "grad_output0"], layouts.far_apart))
 
 

@@ -1,49 +1,17 @@
 """The persistent LSTM's launch plan, on the figures of real GPUs."""
 
-import ctypes
 import math
-import os
 import random
-import subprocess
 
 import pytest
 
-from tests.support.devices import ROOT
+from tests.support.gpus import GPUS, plan_lstm
 
-# Multiprocessors, and the most shared memory of a block.
-GPUS = {"a100": (108, 163 * 1024), "l4": (58, 99 * 1024), "h100": (132, 227 * 1024)}
-
-
-class Plan(ctypes.Structure):
-    _fields_ = (
-        ("slice_size", ctypes.c_int),
-        ("blocks_per_team", ctypes.c_int),
-        ("teams_per_direction", ctypes.c_int),
-        ("directions_at_once", ctypes.c_int),
-        ("shared_bytes", ctypes.c_int),
-        ("message_bytes", ctypes.c_int),
-        ("turns", ctypes.c_int64),
-    )
-
-    @property
-    def blocks(self):
-        return self.blocks_per_team * self.teams_per_direction * self.directions_at_once
+NAMES = {"a100": "A100", "l4": "L4", "h100": "H100"}
 
 
-@pytest.fixture(scope="module")
-def plan(tmp_path_factory):
-    library = tmp_path_factory.mktemp("plan") / "plan.so"
-    compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-Icsrc"]
-    subprocess.run([*compiler, "tests/lstm_plan.cpp", "-o", library], cwd=ROOT, check=True)
-    function = ctypes.CDLL(str(library)).plan
-    function.restype = ctypes.c_bool
-
-    def call(gpu, batch, units, directions, is_forward=True):
-        result = Plan()
-        fits = function(is_forward, batch, units, directions, *GPUS[gpu], ctypes.byref(result))
-        return result if fits else None
-
-    return call
+def plan(name, *sizes, **options):
+    return plan_lstm(GPUS[NAMES[name]], *sizes, **options)
 
 
 @pytest.mark.parametrize(
@@ -61,23 +29,23 @@ def plan(tmp_path_factory):
         ("l4", 8, 512, 2, 8, 32, 2),
     ],
 )
-def test_usual_sizes(plan, name, batch, units, directions, slice_size, blocks, turns):
+def test_usual_sizes(name, batch, units, directions, slice_size, blocks, turns):
     found = plan(name, batch, units, directions)
     assert (found.slice_size, found.blocks, found.turns) == (slice_size, blocks, turns)
 
 
 @pytest.mark.parametrize(("name", "largest"), [("a100", 1152), ("l4", 640), ("h100", 1664)])
-def test_largest_hidden_size(plan, name, largest):
+def test_largest_hidden_size(name, largest):
     for units in range(1, largest + 1):
         assert plan(name, 1000, units, 2)
         assert plan(name, 1000, units, 2, is_forward=False)
     assert not plan(name, 1, largest + 1, 1)
 
 
-@pytest.mark.parametrize("name", GPUS)
+@pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("is_forward", [True, False])
-def test_every_block_is_resident_and_all_the_work_is_done(plan, name, is_forward):
-    multiprocessors, shared_bytes = GPUS[name]
+def test_every_block_is_resident_and_all_the_work_is_done(name, is_forward):
+    _, multiprocessors, shared_bytes = GPUS[NAMES[name]]
     draw = random.Random(0)
     for _ in range(2000):
         batch, units = int(2 ** draw.uniform(0, 28)), draw.randint(1, 640)

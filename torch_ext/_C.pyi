@@ -1,6 +1,7 @@
 from collections.abc import Mapping, Sequence
 from typing import SupportsFloat, SupportsIndex
 
+import torch
 from torch import Tensor
 
 def softmax_forward(
@@ -54,15 +55,47 @@ def lstm_backward(
     is_bidirec: bool,
     dropout_prob: float,
 ) -> tuple[Tensor, tuple[Tensor, Tensor], list[Tensor]]: ...
-def lstm_turns(
+def describe_gpu(op: str, device: torch.device) -> tuple[int, int, int]: ...
+def has_tensor_core_kernels(target: int, dtype: torch.dtype) -> bool: ...
+def has_fused_attention(
+    target: int, dtype: torch.dtype, head_size: int, value_size: int
+) -> bool: ...
+def lstm_waves(
+    device: torch.device,
+    dtype: torch.dtype,
+    steps: int,
+    batch: int,
+    units: int,
+    directions: int,
+    has_projection: bool,
+) -> int: ...
+def check_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None,
+    key_padding_mask: Tensor | None,
+    dropout_p: float,
+) -> None: ...
+def check_attention_block(
+    op: str,
+    inputs: Sequence[Tensor | None],
+    heads: int,
+    dropout: float,
+    is_interleaved: bool,
+    is_batch_first: bool,
+    has_own_residual_type: bool,
+) -> None: ...
+def check_lstm(
     input: Tensor,
     h_0: Tensor,
     c_0: Tensor,
     weights: Sequence[Tensor],
+    lengths: Tensor | None,
     num_layers: int,
     bidirectional: bool,
     dropout: float,
-) -> int: ...
+) -> None: ...
 def npu_groupmatmul_add_fp32(
     x: Tensor, weight: Tensor, group_list: Tensor, grad: Tensor
 ) -> None: ...

@@ -1,21 +1,45 @@
 """From what people pass to what the ops take. The ops check the result."""
 
+import reprlib
 from collections.abc import Sequence
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from torch_ext._errors import ArgumentTypeError
+
 FLOAT_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 Indices = Tensor | Sequence[int]
 MaybeFloat = TypeVar("MaybeFloat", float, float | None)
 
 
-def as_indices(values: Indices) -> Tensor:
+def check_tensors(op: str, **arguments: object) -> None:
+    """For the arguments that Python looks at before an op can check them."""
+    for name, value in arguments.items():
+        if not isinstance(value, Tensor):
+            found = "None" if value is None else f"of type {type(value).__name__}"
+            raise ArgumentTypeError(f"{op}: {name} must be a tensor, but is {found}")
+
+
+def check_optional_tensors(op: str, **arguments: object) -> None:
+    for name, value in arguments.items():
+        if value is not None and not isinstance(value, Tensor):
+            raise ArgumentTypeError(
+                f"{op}: {name} must be a tensor or None, but is of type {type(value).__name__}"
+            )
+
+
+def as_indices(op: str, name: str, values: Indices) -> Tensor:
     """Lengths or group ends. A list becomes a tensor on the host, whatever the default device."""
     if isinstance(values, Tensor):
         return values
-    return torch.tensor(values, device="cpu", dtype=None if len(values) else torch.int64)
+    try:
+        return torch.tensor(values, device="cpu", dtype=None if len(values) else torch.int64)
+    except (TypeError, ValueError, RuntimeError):
+        raise ArgumentTypeError(
+            f"{op}: {name} must be a tensor or a list of integers, but is {reprlib.repr(values)}"
+        ) from None
 
 
 def as_number(value: Tensor | float, dtype: torch.dtype | None = None) -> Tensor:

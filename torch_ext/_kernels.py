@@ -1,6 +1,7 @@
 """Whether a call may be sent to PyTorch's own kernels."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Literal
@@ -14,12 +15,29 @@ def _checked(name: str, mode: str) -> str:
     return mode
 
 
-# One for the process, as checkpointing repeats a forward pass on autograd's thread.
-_mode = _checked("torch_ext: TORCH_EXT_KERNELS", os.environ.get("TORCH_EXT_KERNELS") or "auto")
+class _Block:
+    """A `use_kernels` block. Two with one mode are distinct, as they may end in any order."""
+
+    def __init__(self, mode: str) -> None:
+        self.mode = mode
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.blocks: list[_Block] = []
+
+
+_default = _checked("torch_ext: TORCH_EXT_KERNELS", os.environ.get("TORCH_EXT_KERNELS") or "auto")
+_all_blocks = [_Block(_default)]  # Those that are open in any thread, oldest first.
+_thread = _Thread()
 
 
 def current_mode() -> str:
-    return _mode
+    """A thread with no block of its own follows the newest of any thread.
+
+    Checkpointing needs that, as it repeats a forward pass on autograd's thread.
+    """
+    return (_thread.blocks or _all_blocks)[-1].mode
 
 
 def use_kernels(mode: Mode) -> AbstractContextManager[None]:
@@ -29,9 +47,11 @@ def use_kernels(mode: Mode) -> AbstractContextManager[None]:
 
 @contextmanager
 def _using(mode: str) -> Iterator[None]:
-    global _mode
-    before, _mode = _mode, mode
+    block, own_blocks = _Block(mode), _thread.blocks
+    own_blocks.append(block)
+    _all_blocks.append(block)
     try:
         yield
     finally:
-        _mode = before
+        _all_blocks.remove(block)
+        own_blocks.remove(block)

@@ -72,15 +72,6 @@ std::tuple<Tensor, State, Tensors> lstm_backward(const Tensor& input, const Tens
   return {grads.input, {grads.hidden, grads.cell}, weight_grads};
 }
 
-// For the routes of `auto`. It makes the op's checks too, most of which PyTorch's kernels lack.
-int64_t lstm_turns(const Tensor& input, const Tensor& hidden, const Tensor& cell,
-                   const Tensors& weights, int64_t layers, bool is_bidirectional, double p) {
-  Call call("lstm", "input", input);
-  const DropoutSource dropout = check_dropout(call, "dropout", p);
-  return Lstm(call, {input, hidden, cell, weights, {}, layers, is_bidirectional, dropout}, {})
-      .persistent_turns();
-}
-
 void npu_groupmatmul_add_fp32(const Tensor& x, const Tensor& weight, const Tensor& group_list,
                               Tensor& grad) {
   grouped_matmul_add({"npu_groupmatmul_add_fp32", "weight", "group_list"}, grad, x, weight,
@@ -92,13 +83,12 @@ void npu_groupmatmul_add_fp32(const Tensor& x, const Tensor& weight, const Tenso
 
 PYBIND11_MODULE(_C, module) {
   bind_attention(module);
+  bind_backends(module);
   bind(module, "lstm_forward", lstm_forward, "input", "pre_state", "weight_list", "sequence_length",
        "num_layers", "is_bidirec", "dropout_prob", "is_test");
   bind(module, "lstm_backward", lstm_backward, "input", "pre_state", "weight_list",
        "sequence_length", "out", "reserve", "out_grad", "state_grad", "num_layers", "is_bidirec",
        "dropout_prob");
-  bind(module, "lstm_turns", lstm_turns, "input", "h_0", "c_0", "weights", "num_layers",
-       "bidirectional", "dropout");
   bind(module, "npu_groupmatmul_add_fp32", npu_groupmatmul_add_fp32, "x", "weight", "group_list",
        "grad");
 }

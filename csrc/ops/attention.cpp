@@ -124,6 +124,13 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
 
 }  // namespace
 
+void check_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const OptionalTensor& attn_mask, const OptionalTensor& padding_mask,
+                     double p) {
+  const Call call("scaled_dot_product_attention", "query", query);
+  check_arguments(call, query, key, value, attn_mask, padding_mask, {}, p, {}, 0);
+}
+
 void attend(Call& call, const Attention& attention) {
   const char* obstacle = fused_obstacle(call, attention);
   if (obstacle == nullptr) return attend_fused(call, attention);

@@ -200,7 +200,8 @@ BlockTensors AttentionBlock::allocate_gradients(std::bitset<kBlockInputs> wanted
     if (!wanted[i]) continue;
     const bool is_bias = i == kInBias || i == kMemoryBias || i == kOutBias;
     const Tensor& like = inputs_[is_bias ? i - 1 : i];
-    call_.check(like.defined(), "an input that is absent cannot have a gradient");
+    call_.check(like.defined(), "wanted must name only inputs that are present, but its bit ", i,
+                " is set and that input is None");
     gradients[i] =
         call_.empty(like.sym_sizes().slice(0, is_bias ? 1 : like.dim()), like.scalar_type());
   }
@@ -400,6 +401,13 @@ std::vector<Tensor> attention_block_backward(const Tensor& grad_out, at::TensorL
 }
 
 }  // namespace
+
+void check_attention_block(const std::string& op, const std::vector<OptionalTensor>& inputs,
+                           int64_t heads, double p, bool is_interleaved, bool is_batch_first,
+                           bool has_own_residual_type) {
+  ModuleCall(op, OptionalTensors(inputs), {}, p,
+             {heads, {}, {}, false, is_interleaved, is_batch_first, has_own_residual_type});
+}
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =

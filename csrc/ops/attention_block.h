@@ -80,4 +80,9 @@ class AttentionBlock {
   c10::SmallVector<std::pair<BlockInput, Tensor>, 2> masks_;  // with 4 dimensions
 };
 
+// Throws if the module named `op` would refuse these arguments.
+void check_attention_block(const std::string& op, const std::vector<OptionalTensor>& inputs,
+                           int64_t heads, double p, bool is_interleaved, bool is_batch_first,
+                           bool has_own_residual_type);
+
 }  // namespace torch_ext

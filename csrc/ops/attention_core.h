@@ -35,6 +35,10 @@ struct AttentionGradients {
   std::array<Tensor, 3> row_sums;
 };
 
+// Throws if scaled_dot_product_attention would refuse these arguments.
+void check_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const OptionalTensor& attn_mask, const OptionalTensor& padding_mask, double p);
+
 // Each writes into the tensors that it is given, on the best path that takes them.
 void attend(Call& call, const Attention& attention);
 void attend_backward(Call& call, const Attention& attention, const Tensor& grad_out,
@@ -43,6 +47,7 @@ void attend_backward(Call& call, const Attention& attention, const Tensor& grad_
 // Why the fused tensor-core kernels cannot take this pass, for the log; null if they can.
 const char* fused_obstacle(const Call& call, const Attention& attention,
                            const AttentionGradients& gradients = {});
+const char* fused_size_obstacle(int64_t head_size, int64_t value_size);
 void attend_fused(Call& call, const Attention& attention);
 void attend_fused_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                            const AttentionGradients& gradients);

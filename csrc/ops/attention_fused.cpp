@@ -135,15 +135,23 @@ bool has_remainder(ScalarType type, const SymInt& value_size) {
   return c10::elementSize(type) == 2 && value_size <= AttentionProblem::kMaxHeadSize;
 }
 
+const char* fused_size_obstacle(int64_t head_size, int64_t value_size) {
+  for (const int64_t size : {head_size, value_size}) {
+    if (size % 8 != 0 || size > AttentionProblem::kMaxHeadSize) {
+      return "the fused kernels need head sizes that are multiples of 8, up to 128";
+    }
+  }
+  return nullptr;
+}
+
 const char* fused_obstacle(const Call& call, const Attention& attention,
                            const AttentionGradients& gradients) {
   if (const char* obstacle = tensor_core_obstacle(call)) return obstacle;
   if (attention.stored.dropped.defined()) return "raw stores the probabilities";
   if (attention.query.numel() == 0 || attention.value.numel() == 0) return "an operand is empty";
-  for (const int64_t size : {attention.query.size(3), attention.value.size(3)}) {
-    if (size % 8 != 0 || size > AttentionProblem::kMaxHeadSize) {
-      return "the fused kernels need head sizes that are multiples of 8, up to 128";
-    }
+  if (const char* obstacle =
+          fused_size_obstacle(attention.query.size(3), attention.value.size(3))) {
+    return obstacle;
   }
   // They scale a row's largest score, not each score, before they compare.
   if (const auto scale = static_cast<float>(attention.softmax.scale);

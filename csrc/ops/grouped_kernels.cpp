@@ -1,5 +1,8 @@
 #include "ops/grouped_kernels.h"
 
+#include <ATen/ops/_grouped_mm.h>
+#include <ATen/ops/arange.h>
+
 #include <algorithm>
 
 #include "kernels/grouped_matmul.h"
@@ -36,16 +39,24 @@ GroupedMatrices<Void> matrices_of(const Tensor& tensor, Void* data) {
           tensor.size(-2) > 1 ? tensor.stride(-2) : kChunk, tensor.stride(-1)};
 }
 
-GroupedPlan plan_of(Call& call, const Groups& groups, const GroupedWork& work) {
+// Launches the kernel that checks the ends and lists the strips of `work`. Returns the scratch
+// memory that holds the list.
+Tensor plan(Call& call, const Groups& groups, GroupedWork& work) {
+  const int64_t bytes = sizeof(GroupedCounters) + work.max_strips() * sizeof(Strip);
+  Tensor scratch = call.empty({bytes}, at::kByte);
+  work.counters = static_cast<GroupedCounters*>(scratch.mutable_data_ptr());
+  work.strips = reinterpret_cast<Strip*>(work.counters + 1);
+
   const ScalarType type = groups.ends.scalar_type();
   const bool is_read_in_place = groups.ends.device() == call.device && !groups.ends.is_neg() &&
                                 (type == at::kInt || type == at::kLong);
   const Tensor ends = is_read_in_place ? groups.ends : call.dense(groups.ends, at::kLong);
-  return {.work = work,
-          .ends = ends.const_data_ptr(),
-          .ends_stride = ends.stride(0),
-          .ends_are_int64 = ends.scalar_type() == at::kLong,
-          .allow_trailing = groups.allow_trailing};
+  launch_on_gpu(call, GroupedPlan{.work = work,
+                                  .ends = ends.const_data_ptr(),
+                                  .ends_stride = ends.stride(0),
+                                  .ends_are_int64 = ends.scalar_type() == at::kLong,
+                                  .allow_trailing = groups.allow_trailing});
+  return scratch;
 }
 
 // Tensors as GroupedForm says, and operands that are readable.
@@ -65,14 +76,9 @@ void run(Call& call, const Groups& groups, const Product& product) {
       .cols = static_cast<int32_t>(result.size(-1)),
       .depth = static_cast<int32_t>(left.size(form == GroupedForm::Reduce ? 0 : 1)),
   };
-  const int64_t bytes = sizeof(GroupedCounters) + work.max_strips() * sizeof(Strip);
-  const Tensor scratch = call.empty({bytes}, at::kByte);
-  work.counters = static_cast<GroupedCounters*>(scratch.mutable_data_ptr());
-  work.strips = reinterpret_cast<Strip*>(work.counters + 1);
-
   const MatrixUnit unit = matrix_unit(call);
   call.log(name_of(unit));
-  launch_on_gpu(call, plan_of(call, groups, work));
+  const Tensor scratch = plan(call, groups, work);
   if (result.numel() == 0) return;
 
   const GroupedProduct params{
@@ -111,6 +117,31 @@ void multiply_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x,
        .right = readable(is_transposed ? weight.mT() : weight),
        .bias = call.dense(bias, call.type),
        .result = y});
+}
+
+Tensor multiply_with_grouped_mm(Call& call, const Groups& groups, const Tensor& x,
+                                const Tensor& weight) {
+  // grouped_mm checks no end, so our plan runs first: a bad one stops the stream there.
+  GroupedWork work{.form = GroupedForm::Multiply,
+                   .groups = static_cast<int32_t>(groups.ends.numel()),
+                   .rows = static_cast<int32_t>(groups.rows),
+                   .cols = static_cast<int32_t>(weight.size(2)),
+                   .depth = static_cast<int32_t>(weight.size(1))};
+  plan(call, groups, work);
+
+  // Unlike our kernels, it refuses rows that overlap, whatever their number.
+  const auto operand = [](const Tensor& tensor) {
+    const bool is_apart = tensor.stride(-2) >= tensor.size(-1) && tensor.stride(-2) % kChunk == 0;
+    return is_apart ? readable(tensor) : tensor.clone(at::MemoryFormat::Contiguous);
+  };
+  const Tensor ends = call.dense(groups.ends, at::kInt);
+  Tensor y = at::_grouped_mm(
+      operand(x), is_column_major(weight) ? operand(weight.mT()).mT() : operand(weight), ends);
+  // It leaves the rows past the last group unwritten.
+  if (groups.allow_trailing) {
+    y.masked_fill_(at::arange(groups.rows, ends.options()).ge(ends[-1]).unsqueeze(1), 0);
+  }
+  return y;
 }
 
 void reduce_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,

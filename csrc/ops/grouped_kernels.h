@@ -16,4 +16,9 @@ void reduce_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x, c
                             const Tensor& grad, bool accumulates);
 void sum_on_tensor_cores(Call& call, const Groups& groups, const Tensor& dy, const Tensor& sums);
 
+// As multiply_groups without a bias, on PyTorch's kernel. No size is 0, and the weight's last two
+// are multiples of 8.
+Tensor multiply_with_grouped_mm(Call& call, const Groups& groups, const Tensor& x,
+                                const Tensor& weight);
+
 }  // namespace torch_ext

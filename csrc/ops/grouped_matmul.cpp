@@ -24,7 +24,7 @@ void check_dy(const Call& call, const char* name, const Tensor& dy, const Tensor
 }
 
 Tensor grouped_matmul_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-                              const Tensor& ends, bool allow_trailing) {
+                              const Tensor& ends, bool allow_trailing, bool uses_grouped_mm) {
   Call call("grouped_matmul", "x", x);
   const Groups groups = check_groups(call, "group_ends", ends, x, allow_trailing);
   call.check_rank("weight", weight, 3, "[groups, in features, out features]");
@@ -33,9 +33,8 @@ Tensor grouped_matmul_forward(const Tensor& x, const Tensor& weight, const Optio
                     "the length of group_ends, the features of x, out features");
   if (bias) call.check_tensor("bias", *bias, {ends.sym_size(0), features}, "groups, out features");
 
-  const Tensor y = call.empty({x.sym_size(0), features});
-  if (!call.is_meta()) multiply_groups(call, groups, x, weight, or_undefined(bias), y);
-  return y;
+  if (call.is_meta()) return call.empty({x.sym_size(0), features});
+  return multiply_groups(call, groups, x, weight, or_undefined(bias), uses_grouped_mm);
 }
 
 Tensor grouped_weight_grad(const Tensor& x, const Tensor& dy, const Tensor& ends,
@@ -94,14 +93,14 @@ void grouped_matmul_add(const GroupedNames& names, const Tensor& grad, const Ten
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string groups = "Tensor group_ends, bool allow_trailing";
-  define<grouped_matmul_forward>(
-      library,
-      "grouped_matmul_forward(Tensor x, Tensor weight, Tensor? bias, " + groups + ") -> Tensor");
-  define<grouped_weight_grad>(
+  define_with_host_overload<grouped_matmul_forward>(
+      library, "grouped_matmul_forward(Tensor x, Tensor weight, Tensor? bias, " + groups +
+                   ", bool uses_grouped_mm=False) -> Tensor");
+  define_with_host_overload<grouped_weight_grad>(
       library, "grouped_weight_grad(Tensor x, Tensor dy, " + groups + ", bool is_wide) -> Tensor");
-  define<grouped_bias_grad>(library,
-                            "grouped_bias_grad(Tensor dy, " + groups + ", bool is_wide) -> Tensor");
-  define<grouped_matmul_add_>(
+  define_with_host_overload<grouped_bias_grad>(
+      library, "grouped_bias_grad(Tensor dy, " + groups + ", bool is_wide) -> Tensor");
+  define_with_host_overload<grouped_matmul_add_>(
       library, "grouped_matmul_add_(Tensor(a!) grad, Tensor x, Tensor dy, " + groups + ") -> ()");
 }
 

@@ -38,8 +38,9 @@ std::vector<int64_t> read_bounds(const Call& call, const Groups& groups) {
 }
 
 // Ends on the host are checked here either way: an exception is kinder than a device's assertion.
-bool takes_kernels(const Call& call, const Groups& groups, const Tensor& in, const Tensor& out) {
-  if (const char* obstacle = grouped_kernels_obstacle(call, groups, in.size(1), out.size(1))) {
+bool takes_kernels(const Call& call, const Groups& groups, int64_t in_features,
+                   int64_t out_features) {
+  if (const char* obstacle = grouped_kernels_obstacle(call, groups, in_features, out_features)) {
     call.log("general path", obstacle);
     return false;
   }
@@ -77,21 +78,28 @@ int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body 
 
 }  // namespace
 
-void multiply_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& weight,
-                     const Tensor& bias, const Tensor& y) {
-  if (takes_kernels(call, groups, x, y)) {
-    return multiply_on_tensor_cores(call, groups, x, weight, bias, y);
+Tensor multiply_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& weight,
+                       const Tensor& bias, bool uses_grouped_mm) {
+  const bool has_kernels = takes_kernels(call, groups, x.size(1), weight.size(2));
+  if (has_kernels && uses_grouped_mm && groups.rows > 0 && !bias.defined()) {
+    return multiply_with_grouped_mm(call, groups, x, weight);
+  }
+  Tensor y = call.empty({groups.rows, weight.size(2)});
+  if (has_kernels) {
+    multiply_on_tensor_cores(call, groups, x, weight, bias, y);
+    return y;
   }
   const int64_t end =
       for_each_group(call, groups, x.size(1) * y.size(1), [&](int64_t g, auto rows) {
         gemm_into(rows(y), rows(x), weight[g], bias.defined() ? bias[g] : bias);
       });
   if (end < groups.rows) y.slice(0, end).zero_();
+  return y;
 }
 
 void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,
                    const Tensor& grad, bool accumulates) {
-  if (takes_kernels(call, groups, x, dy)) {
+  if (takes_kernels(call, groups, x.size(1), dy.size(1))) {
     return reduce_on_tensor_cores(call, groups, x, dy, grad, accumulates);
   }
   for_each_group(call, groups, x.size(1) * dy.size(1), [&](int64_t g, auto rows) {
@@ -102,7 +110,8 @@ void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tens
 }
 
 void sum_groups(Call& call, const Groups& groups, const Tensor& dy, const Tensor& sums) {
-  if (takes_kernels(call, groups, dy, dy)) return sum_on_tensor_cores(call, groups, dy, sums);
+  if (takes_kernels(call, groups, dy.size(1), dy.size(1)))
+    return sum_on_tensor_cores(call, groups, dy, sums);
   for_each_group(call, groups, dy.size(1), [&](int64_t g, auto rows) {
     Tensor sum = sums[g];
     at::sum_out(sum, rows(dy), 0);

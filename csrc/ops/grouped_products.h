@@ -13,9 +13,11 @@ struct Groups {
   bool allow_trailing;
 };
 
-// y[group g] = x[group g] weight[g] + bias[g], and zero past the last group. The bias is optional.
-void multiply_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& weight,
-                     const Tensor& bias, const Tensor& y);
+// Returns y, where y[group g] = x[group g] weight[g] + bias[g], and zero past the last group. The
+// bias is optional. With `uses_grouped_mm`, PyTorch's kernel takes the place of our tensor-core
+// one.
+Tensor multiply_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& weight,
+                       const Tensor& bias, bool uses_grouped_mm);
 
 // grad[g] = x[group g]^T dy[group g], or with `accumulates` +=.
 void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,

@@ -3,8 +3,8 @@
 #include <ATen/ops/_assert_async.h>
 #include <ATen/ops/sum.h>
 
+#include "kernels/lstm.h"
 #include "ops/gemm.h"
-#include "ops/lstm_persistent.h"
 #include "ops/registry.h"
 
 namespace torch_ext {
@@ -150,13 +150,6 @@ Lstm::Weights Lstm::weights_of(const std::vector<Tensor>& all, int64_t slot) con
   const Tensor* first = &all[slot * each];
   return {first[0], first[1], has_biases_ ? first[2] : Tensor(), has_biases_ ? first[3] : Tensor(),
           has_projection_ ? first[each - 1] : Tensor()};
-}
-
-int64_t Lstm::persistent_turns() const {
-  const LstmShape shape{LstmPass::Forward, batch_size_.expect_int(), units_.expect_int(),
-                        directions_};
-  const auto plan = plan_persistent(call_, shape, steps_.expect_int(), has_projection_).plan;
-  return plan ? plan->turns : 0;
 }
 
 // On the call's device. Without lengths, every sequence has all the steps.
@@ -383,12 +376,13 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =
       "Tensor input, Tensor h_0, Tensor c_0, Tensor[] weights, Tensor? lengths, int num_layers, "
       "bool bidirectional, float dropout";
-  define<lstm_forward>(
+  define_with_host_overload<lstm_forward>(
       library, "lstm_forward(" + arguments +
                    ", Tensor? keys, bool keeps_reserve) -> (Tensor, Tensor, Tensor, Tensor)");
-  define<lstm_backward>(library, "lstm_backward(" + arguments +
-                                     ", Tensor reserve, Tensor grad_output, Tensor grad_h_n, "
-                                     "Tensor grad_c_n, bool wants_input_grad) -> Tensor[]");
+  define_with_host_overload<lstm_backward>(
+      library, "lstm_backward(" + arguments +
+                   ", Tensor reserve, Tensor grad_output, Tensor grad_h_n, "
+                   "Tensor grad_c_n, bool wants_input_grad) -> Tensor[]");
 }
 
 }  // namespace torch_ext

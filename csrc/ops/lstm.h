@@ -43,9 +43,6 @@ class Lstm {
   // Checks everything but the values of the lengths.
   Lstm(Call& call, LstmArguments arguments, const LstmNames& names);
 
-  // How often the persistent kernel would go through time in a layer; 0 if it cannot run one.
-  int64_t persistent_turns() const;
-
   LstmResults forward(bool keeps_reserve) const;
 
   // The keys of the dropout come from the reserve. `grads` are those of forward's first three

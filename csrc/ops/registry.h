@@ -5,21 +5,32 @@
 #include <torch/library.h>
 
 #include <string>
+#include <vector>
 
 namespace torch_ext {
 
 // One function serves every device and meta. Gradients are the Python layer's business: an op that
 // is differentiated on its own raises an error.
 template <auto kFunction>
-void define(torch::Library& library, const std::string& schema) {
+void define(torch::Library& library, const std::string& schema,
+            const std::vector<at::Tag>& tags = {at::Tag::pt2_compliant_tag}) {
   using Function =
       c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kFunction)>, kFunction>;
   const std::string name = schema.substr(0, schema.find('('));
-  library.def(schema.c_str(), {at::Tag::pt2_compliant_tag});
+  library.def(schema.c_str(), tags);
   library.impl(name.c_str(),
                torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, Function()));
   library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
                                              torch::autograd::autogradNotImplementedFallback()));
+}
+
+// For an op that reads lengths or ends on the host in some calls. Those calls use the overload
+// `reads_host`, whose tag keeps torch.compile from capturing them in a CUDA graph.
+template <auto kFunction>
+void define_with_host_overload(torch::Library& library, std::string schema) {
+  define<kFunction>(library, schema);
+  define<kFunction>(library, schema.insert(schema.find('('), ".reads_host"),
+                    {at::Tag::pt2_compliant_tag, at::Tag::cudagraph_unsafe});
 }
 
 }  // namespace torch_ext

@@ -3,22 +3,21 @@
 #include <cstdlib>
 
 namespace torch_ext {
-namespace {
 
-int running_target(const Call& call) {
-  if constexpr (TORCH_EXT_WITH_CUDA)
-    return cuda::target_for(device::compute_capability(call.device));
+int running_target(c10::Device device) {
+  if constexpr (TORCH_EXT_WITH_CUDA) return cuda::target_for(device::compute_capability(device));
   return 0;
 }
 
-}  // namespace
+const char* tensor_core_obstacle(int target, ScalarType type) {
+  if (c10::elementSize(type) != 2) return "tensor cores need float16 or bfloat16";
+  if (target < 80) return "tensor cores need a GPU and a build for compute capability 8.0 or later";
+  return nullptr;
+}
 
 const char* tensor_core_obstacle(const Call& call) {
   if (call.device.is_cpu()) return "tensor cores need a GPU";
-  if (c10::elementSize(call.type) != 2) return "tensor cores need float16 or bfloat16";
-  if (running_target(call) < 80)
-    return "tensor cores need a GPU and a build for compute capability 8.0 or later";
-  return nullptr;
+  return tensor_core_obstacle(running_target(call.device), call.type);
 }
 
 MatrixUnit matrix_unit(const Call& call) {
@@ -26,7 +25,7 @@ MatrixUnit matrix_unit(const Call& call) {
   const bool is_forced = setting != nullptr && std::string_view(setting) == "1";
   // setup.py always builds 9.0 as 90a, which only Hopper itself runs.
   const bool is_hopper =
-      device::compute_capability(call.device) == 90 && running_target(call) == 90;
+      device::compute_capability(call.device) == 90 && running_target(call.device) == 90;
   return is_hopper && !is_forced ? MatrixUnit::Wgmma : MatrixUnit::MmaSync;
 }
 

@@ -6,7 +6,11 @@
 
 namespace torch_ext {
 
-// Why the call's device or type rules them out, for the log; null if neither does.
+// The compiled target that a GPU runs, as 10 * major + minor; 0 if the build has none for it.
+int running_target(c10::Device device);
+
+// Why the target or the type rules them out, for the log; null if neither does.
+const char* tensor_core_obstacle(int target, ScalarType type);
 const char* tensor_core_obstacle(const Call& call);
 
 // TORCH_EXT_FORCE_MMA_SYNC=1 lets one Hopper GPU test both.

@@ -1,13 +1,15 @@
 """A case is one call of an op, with its inputs and a reference to judge it by."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tests.support import layouts
+import torch_ext
+from tests.support import backends, layouts
 from tests.support.data import normal
 from tests.support.tolerance import assert_identical, assert_within_tolerance
 
@@ -47,11 +49,37 @@ class Case:
     def check(self, device, layout=layouts.contiguous):
         """Runs the op forward and backward, judges every result, and returns them.
 
-        `layout` is one function from `layouts`, or a dict of them by operand.
+        `layout` is one function from `layouts`, or a dict of them by operand. The results are those
+        of our kernels. If one of PyTorch's supports the call, the case is then judged there too.
         """
+        with backends.choosing(pytorch=False) as supported:
+            results = self._run_leaving_operands(device, layout)
+        with torch_ext.use_kernels("own"):  # for the calls that recover dropout masks
+            self.verify(results, device)
+        if supported:
+            self._check_in_pytorch(device, layout)
+        return results
+
+    def _check_in_pytorch(self, device, layout):
+        """A CPU's library is held to the rule. On a GPU PyTorch's own result counts as right, so
+        the translation to it is judged, and a real GPU shows that a fused kernel takes it."""
+        is_cpu = device == "cpu"
+        libraries = nullcontext([]) if is_cpu else backends.exact_libraries()
+        with backends.choosing(pytorch=True) as sent, libraries as dropout_rates:
+            results = self._run_leaving_operands(device, layout)
+        if not sent:  # A compiled graph has kept its choice.
+            return
+        assert any(dropout_rates) == bool(self.recover_masks) or 1 in dropout_rates
+        masks = self.recover_masks if 1 in dropout_rates else None
+        with torch_ext.use_kernels("own"):
+            self.but(recover_masks=masks, inputs=self.operands).verify(results, device)
+        if device.startswith("cuda"):
+            with backends.choosing(pytorch=True), backends.only_fused_kernels():
+                assert _types(self._run_leaving_operands(device, layout)) == _types(results)
+
+    def _run_leaving_operands(self, device, layout):
         operands = self.place(device, layout)
         results = self.run(operands)
-        self.verify(results, device)
         kept = [name for name in operands if name not in self.writes]
         assert_identical(_pick(operands, kept), _pick(self.operands, kept))
         return results

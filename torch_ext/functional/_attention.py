@@ -1,28 +1,31 @@
 import math
 import sys
-from enum import IntEnum
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import as_float, as_scale, dropout_keys
+from torch_ext._arguments import (
+    as_float,
+    as_scale,
+    check_optional_tensors,
+    check_tensors,
+    dropout_keys,
+)
 from torch_ext._autocast import autocast_type, cast, widen_mask
 from torch_ext._autograd import needs_grad
+from torch_ext._backends.attention import Causal
+from torch_ext._backends.choice import gpu_of, may_leave
+from torch_ext._errors import ShapeError
+from torch_ext._extension import bindings
 from torch_ext.functional._attention_library import (
-    attention_route,
-    library_attention,
-    may_route_attention,
+    attend_in_pytorch,
+    describe_attention,
+    goes_to_pytorch,
 )
 from torch_ext.functional._attention_ops import attention_op
 
 _OP = "scaled_dot_product_attention"
-
-
-class _Causal(IntEnum):
-    NONE = 0
-    UPPER_LEFT = 1
-    LOWER_RIGHT = 2
 
 
 def scaled_dot_product_attention(
@@ -42,6 +45,8 @@ def scaled_dot_product_attention(
     In `attn_mask` True attends. In `key_padding_mask`, `[batch, keys]`, True hides. Floats are
     added in both. A query that sees no key gives zeros.
     """
+    check_tensors(_OP, query=query, key=key, value=value)
+    check_optional_tensors(_OP, attn_mask=attn_mask, key_padding_mask=key_padding_mask)
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if tensor.is_nested:
             raise TypeError(
@@ -49,80 +54,98 @@ def scaled_dot_product_attention(
                 "Pad it, and pass key_padding_mask."
             )
         if tensor.dim() < 2:
-            raise ValueError(
+            raise ShapeError(
                 f"{_OP}: {name} must have at least 2 dimensions, [..., length, head size], "
                 f"but has shape {list(tensor.shape)}"
             )
     scale, dropout_p = as_scale(_OP, scale), as_float(dropout_p)
-    attn_mask, causal = _split_causal(attn_mask, is_causal, query.shape[-2], key.shape[-2])
-    dtype = autocast_type(query)
-    query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
-    attn_mask, key_padding_mask = widen_mask(attn_mask, dtype), widen_mask(key_padding_mask, dtype)
+    q, k, v = query.shape, key.shape, value.shape
+    mask, causal = _split_causal(attn_mask, is_causal, q[-2], k[-2])
+    causal_bias = attn_mask if causal == Causal.LOWER_RIGHT else None
+    padding, dtype = key_padding_mask, autocast_type(query)
+    if dtype is not None:
+        query, key, value = cast(query, dtype), cast(key, dtype), cast(value, dtype)
+        mask, padding = widen_mask(mask, dtype), widen_mask(padding, dtype)
 
-    batch = _batch_shape(query, key, value, enable_gqa)
-    if key_padding_mask is not None and len(batch) > 2 and key_padding_mask.dim() == 2:
-        key_padding_mask = key_padding_mask.repeat_interleave(math.prod(batch[1:-1]), dim=0)
-    # With one leading dimension, that is the batch, unless it is asked to hold groups of heads.
-    folded = (*batch, 1) if len(batch) == 1 and not enable_gqa else batch
-    if attn_mask is not None:
-        attn_mask = _fold_mask(attn_mask, batch, folded, (query.shape[-2], key.shape[-2]))
-    heads = folded[-1] if folded else 1
-    key_heads = _heads(key) if _heads(key) == _heads(value) else heads
-    query = _fold(query, batch, folded, heads)
-    key, value = _fold(key, batch, folded, key_heads), _fold(value, batch, folded, key_heads)
-    out = None
-    if may_route_attention(query, dropout_p):
-        out = _attend_elsewhere(query, key, value, attn_mask, key_padding_mask, causal, scale)
-    if out is None:
-        keys = dropout_keys(query, dropout_p, training=True)
-        out = attention_op(
-            query, key, value, attn_mask, key_padding_mask, keys, dropout_p, scale, int(causal)
-        )
+    batch: tuple[int, ...]
+    folded: tuple[int, ...]
+    is_folded = len(q) == len(k) == len(v) == 4 and q[0] == k[0] == v[0] and k[1] == v[1]
+    if is_folded and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)):
+        batch = folded = (q[0], q[1])
+    else:
+        batch = _batch_shape(query, key, value, enable_gqa)
+        if padding is not None and len(batch) > 2 and padding.dim() == 2:
+            padding = padding.repeat_interleave(math.prod(batch[1:-1]), dim=0)
+        # With one leading dimension, that is the batch, unless it is asked to hold groups of heads.
+        folded = (*batch, 1) if len(batch) == 1 and not enable_gqa else batch
+        heads = folded[-1] if folded else 1
+        key_heads = _heads(key) if _heads(key) == _heads(value) else heads
+        query = _fold(query, batch, folded, heads)
+        key, value = _fold(key, batch, folded, key_heads), _fold(value, batch, folded, key_heads)
+    if mask is not None:
+        mask = _fold_mask(mask, batch, folded, (q[-2], k[-2]))
+    out = _attend(query, key, value, mask, padding, dropout_p, scale, causal, causal_bias, dtype)
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])
 
 
-def _attend_elsewhere(
+def _attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
     padding: Tensor | None,
-    causal: _Causal,
+    p: float,
     scale: float | None,
-) -> Tensor | None:
-    """None if the call stays ours. PyTorch's kernels take one mask."""
-    if causal == _Causal.LOWER_RIGHT and query.shape[2] != key.shape[2]:
-        return None
-    if padding is not None:
-        if mask is not None or padding.shape != (query.shape[0], key.shape[2]):
-            return None
-        mask = (~padding if padding.dtype == torch.bool else padding)[:, None, None]
-    arguments = (query, key, value, mask, causal != _Causal.NONE, scale)
-    route = attention_route(*arguments, needs_grad(query, key, value))
-    if route is None:
-        return None
-    route.log(_OP, query)
-    return library_attention(*arguments)
+    causal: int,
+    causal_bias: Tensor | None,
+    autocast: torch.dtype | None,
+) -> Tensor:
+    """On the backend that is chosen. All but `padding` have 4 dimensions."""
+    tensors = (query, key, value, mask, padding)
+    gpu = gpu_of(_OP, query.device)
+    if gpu is not None and may_leave(*tensors) and (padding is None or padding.dim() == 2):
+        call = describe_attention(
+            gpu,
+            query.dtype,
+            sizes=(*query.shape, *value.shape[2:]),
+            mask=mask,
+            padding=padding,
+            causal=causal,
+            scale=scale,
+            p=p,
+            differentiates=needs_grad(*tensors),
+            is_autocast=autocast is not None,
+            is_block=False,
+        )
+        if goes_to_pytorch(_OP, query.device, call):
+            if torch.compiler.is_compiling():  # The op checks, and the compiler then drops it.
+                attention_op(*tensors, None, p, scale, int(causal))
+            else:
+                bindings.check_attention(*tensors, p)
+            return attend_in_pytorch(call, *tensors, p=p, scale=scale, causal_bias=causal_bias)
+    keys = dropout_keys(query, p, training=True)
+    out: Tensor = attention_op(*tensors, keys, p, scale, int(causal))
+    return out
 
 
 def _split_causal(
     attn_mask: Tensor | None, is_causal: bool, queries: int, keys: int
-) -> tuple[Tensor | None, _Causal]:
+) -> tuple[Tensor | None, Causal]:
     """Takes torch.nn.attention.bias's causal masks, which hold no data, for what they stand for."""
     # Importing that module takes seconds, and whoever has such a mask has done so.
     bias = sys.modules.get("torch.nn.attention.bias")
     if attn_mask is None or bias is None or not isinstance(attn_mask, bias.CausalBias):
-        return attn_mask, _Causal.UPPER_LEFT if is_causal else _Causal.NONE
+        return attn_mask, Causal.UPPER_LEFT if is_causal else Causal.NONE
     causal: Any = attn_mask
     if (causal.seq_len_q, causal.seq_len_kv) != (queries, keys):
-        raise ValueError(
+        raise ShapeError(
             f"{_OP}: a causal attn_mask must be made for {queries} queries and {keys} keys, "
             f"but was made for {causal.seq_len_q} and {causal.seq_len_kv}"
         )
     # Of two causal masks, the one that hides more is the whole story.
     is_lower = causal.variant == bias.CausalVariant.LOWER_RIGHT
     wins = is_lower and (not is_causal or keys < queries)
-    return None, _Causal.LOWER_RIGHT if wins else _Causal.UPPER_LEFT
+    return None, Causal.LOWER_RIGHT if wins else Causal.UPPER_LEFT
 
 
 def _heads(tensor: Tensor) -> int:
@@ -137,7 +160,7 @@ def _batch_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
     for i, (name, tensor) in enumerate((("key", key), ("value", value)), start=1):
         if enable_gqa and shapes[i]:
             if _heads(tensor) == 0 or _heads(query) % _heads(tensor) != 0:
-                raise ValueError(
+                raise ShapeError(
                     f"{_OP}: the heads of {name} must divide the {_heads(query)} of query, "
                     f"but there are {_heads(tensor)}"
                 )
@@ -145,7 +168,7 @@ def _batch_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) ->
     try:
         return tuple(torch.broadcast_shapes(*shapes))
     except RuntimeError:
-        raise ValueError(
+        raise ShapeError(
             f"{_OP}: the leading dimensions of query, key and value must broadcast, but their "
             f"shapes are {list(query.shape)}, {list(key.shape)} and {list(value.shape)}. "
             "For fewer key heads than query heads, pass enable_gqa=True."
@@ -171,10 +194,12 @@ def _fold_mask(
     scores = (*batch, *lengths)
     pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
     if mask.dim() > len(scores) or any(size not in (1, full) for size, full in pairs):
-        raise ValueError(
+        raise ShapeError(
             f"{_OP}: attn_mask must broadcast to the scores' shape {list(scores)}, "
             f"but has shape {list(mask.shape)}"
         )
+    if len(batch) == 2 and mask.dim() == 4:
+        return mask
     mask = mask[(None,) * (max(len(scores), 3) - mask.dim())]
     if folded is not batch:
         return mask.unsqueeze(1)

@@ -1,114 +1,166 @@
-"""Attention on PyTorch's own kernels, where `auto` sends it."""
+"""Attention on PyTorch's fused kernels: the facts of a call, and its translation."""
+
+import math
 
 import torch
 from torch import Tensor
-from torch.backends import cuda
 
-from torch_ext._arguments import FLOAT_TYPES
-from torch_ext._autograd import needs_grad
-from torch_ext._routes import ATTENTION_ROUTES, Route, UndroppedAttention, first_route, may_route
+from torch_ext._backends.attention import TABLE, AttentionCall, Causal, Mask, Switches, flash_takes
+from torch_ext._backends.choice import Gpu, as_constants, compiler_redraws_dropout, untraced
 
 # PyTorch's kernels scale the -inf of a causal mask too, in fp32.
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
 
 
-def may_route_attention(query: Tensor, p: float) -> bool:
-    """The cheap part of the decision. Under torch.jit.trace, sizes are tensors."""
-    return p == 0 and may_route(query) and not torch._C._is_tracing()
-
-
-def attention_route(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+def describe_attention(
+    gpu: Gpu,
+    dtype: torch.dtype,
+    *,
+    sizes: tuple[int, ...],
     mask: Tensor | None,
-    is_causal: bool,
+    padding: Tensor | None,
+    causal: int,
     scale: float | None,
+    p: float,
     differentiates: bool,
-) -> Route[UndroppedAttention] | None:
-    """All have 4 dimensions. Bad arguments stay ours, since our messages name the cause."""
-    batch, heads, queries, size = query.shape
-    tensors = (query, key, value)
-    is_plain = (
-        query.dtype in FLOAT_TYPES
-        and all(t.dtype == query.dtype and t.device == query.device for t in tensors)
-        and all(t.numel() > 0 and t.stride(3) == 1 for t in tensors)
-        and key.shape == value.shape
-        and (key.shape[0], key.shape[3]) == (batch, size)
-        and heads % key.shape[1] == 0
-        and (scale is None or scale >= _SMALLEST_SCALE)
-    )
-    if not is_plain:
-        return None
-    call = UndroppedAttention(
-        capability=torch.cuda.get_device_capability(query.device) if query.is_cuda else None,
-        dtype=query.dtype,
-        length=min(queries, key.shape[2]),
-        head_size=size,
-        is_masked=mask is not None,
+    is_autocast: bool,
+    is_block: bool,
+) -> AttentionCall:
+    """`sizes` are batch, heads, queries, head size, keys and value size. A mask has 2 or more."""
+    batch, heads, queries, head_size, keys, value_size = sizes
+    is_compiling = torch.compiler.is_compiling()
+    is_square = queries == keys
+    if is_compiling:
+        is_square = torch.fx.experimental.symbolic_shapes.statically_known_true(is_square)
+    if causal == Causal.LOWER_RIGHT and (queries == 1 or is_square):
+        causal = Causal.NONE if queries == 1 else Causal.UPPER_LEFT
+    call = AttentionCall(
+        gpu=gpu,
+        dtype=dtype,
+        head_size=head_size,
+        value_size=value_size,
+        batch=None if is_compiling else batch,
+        heads=None if is_compiling else heads,
+        queries=None if is_compiling else queries,
+        keys=None if is_compiling else keys,
+        has_one_query=queries == 1,
+        is_square=is_square,
+        is_empty=0 in sizes,
+        mask=None if mask is None else _describe_mask(mask, batch, keys, is_padding=False),
+        padding=None if padding is None else _describe_mask(padding, batch, keys, is_padding=True),
+        causal=int(causal),
+        has_plain_scale=scale is None or scale >= _SMALLEST_SCALE,
+        has_dropout=p > 0,
+        drops_all=p == 1,
+        redraws_dropout=is_compiling and p > 0 and compiler_redraws_dropout(),
         needs_grad=differentiates,
+        is_autocast=is_autocast,
+        is_block=is_block,
+        switches=Switches(*_switches()),
     )
-    route = first_route(ATTENTION_ROUTES, call)
-    # Asked last: most calls on a GPU have no route.
-    if route is None or not _has_kernel(query, key, value, mask, is_causal, differentiates):
-        return None
-    return route
+    return as_constants(call) if is_compiling else call
 
 
-def library_attention(
+def _describe_mask(mask: Tensor, batch: int, keys: int, is_padding: bool) -> Mask:
+    shape, strides = mask.shape, mask.stride()
+    is_learned = mask.requires_grad and torch.is_grad_enabled()
+    has_items = is_padding or len(shape) > 2
+    return Mask(
+        mask.dtype,
+        is_learned,
+        by_item=batch == 1 or (has_items and shape[0] != 1 and strides[0] != 0),
+        by_query=not is_padding and shape[-2] != 1 and (strides[-2] != 0 or is_learned),
+        by_key=keys == 1 or (shape[-1] != 1 and strides[-1] != 0),
+    )
+
+
+@untraced
+def _switches() -> tuple[bool, bool, bool]:
+    return (
+        torch._C._get_flash_sdp_enabled(),
+        torch._C._get_mem_efficient_sdp_enabled(),
+        torch._C._get_deterministic_algorithms_warn_only()
+        and torch._C._get_deterministic_algorithms(),
+    )
+
+
+@untraced
+def goes_to_pytorch(op: str, device: torch.device, call: AttentionCall) -> bool:
+    return TABLE.decide(op, device, call)
+
+
+def attend_in_pytorch(
+    call: AttentionCall,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     mask: Tensor | None,
-    is_causal: bool,
+    padding: Tensor | None,
+    *,
+    p: float,
     scale: float | None,
+    mask_hides: bool = False,
+    causal_bias: Tensor | None = None,
 ) -> Tensor:
-    mask = None if mask is None else _without_repeats(mask)
-    return torch.nn.functional.scaled_dot_product_attention(
-        query, key, value, mask, 0, is_causal, scale=scale, enable_gqa=_is_grouped(query, key)
+    """The arguments have been checked. All but `padding` have 4 dimensions."""
+    bias = None if mask is None else _as_bias(mask, call.dtype, hides=mask_hides)
+    if padding is not None:
+        padding = _as_bias(padding[:, None, None], call.dtype, hides=True)
+        bias = padding if bias is None else bias + padding
+
+    batch, heads, _, size = query.shape
+    key_heads = key.shape[1]
+    enable_gqa = stacks_heads = False
+    if heads != key_heads:
+        if flash_takes(call):
+            enable_gqa = True
+        elif call.has_one_query and call.causal == Causal.NONE:
+            stacks_heads = True  # A group's heads pass for queries, so that no key is copied.
+            query = query.reshape(batch, key_heads, -1, size)
+            if bias is not None and bias.shape[1] != 1:
+                bias = bias.reshape(bias.shape[0], key_heads, -1, bias.shape[3])
+        else:
+            key, value = (t.repeat_interleave(heads // key_heads, dim=1) for t in (key, value))
+
+    out = torch.nn.functional.scaled_dot_product_attention(
+        _aligned(query),
+        _aligned(key),
+        _aligned(value),
+        causal_bias if call.causal == Causal.LOWER_RIGHT else bias,
+        p,
+        call.causal == Causal.UPPER_LEFT,
+        scale=scale,
+        enable_gqa=enable_gqa,
     )
+    return out.reshape(batch, heads, 1, -1) if stacks_heads else out
 
 
-def _without_repeats(mask: Tensor) -> Tensor:
-    """Undoes an `expand`, or PyTorch's copy of the mask would hold every repeat."""
-    if 0 not in mask.stride():
-        return mask
-    return mask[tuple(slice(None) if step else slice(1) for step in mask.stride())]
+def _as_bias(mask: Tensor, dtype: torch.dtype, hides: bool) -> Tensor:
+    """Only -inf gives zeros for a query with no key: for cuDNN, PyTorch makes False a number."""
+    if not mask.requires_grad and 0 in mask.stride():  # Or a copy would hold every repeat.
+        mask = mask[tuple(slice(1) if step == 0 else slice(None) for step in mask.stride())]
+    if not mask.is_floating_point():
+        bias = mask.new_full(mask.shape, 0 if hides else -math.inf, dtype=dtype)
+        return bias.masked_fill_(mask.bool(), -math.inf if hides else 0)
+    # PyTorch aligns a mask's rows, but not its start.
+    is_readable = mask.stride(3) == 1 and _starts_aligned(mask)
+    return mask.to(dtype) if is_readable else _dense_copy(mask, dtype)
 
 
-def _is_grouped(query: Tensor, key: Tensor) -> bool:
-    return query.shape[1] != key.shape[1]
+def _aligned(tensor: Tensor) -> Tensor:
+    """PyTorch's fused kernels need dense rows that start on 16 bytes, and check only the first."""
+    item, head, row, element = tensor.stride()
+    if element != 1:
+        return _dense_copy(tensor, tensor.dtype)
+    if torch.compiler.is_compiling():  # Inductor aligns them.
+        return tensor
+    is_aligned = ((item | head | row | int(tensor.storage_offset())) * tensor.itemsize) % 16 == 0
+    return tensor if is_aligned and item and head and row else _dense_copy(tensor, tensor.dtype)
 
 
-def _has_kernel(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    mask: Tensor | None,
-    is_causal: bool,
-    differentiates: bool,
-) -> bool:
-    """Whether PyTorch would keep this op's promises."""
-    if query.is_cuda:
-        params = cuda.SDPAParams(query, key, value, None, 0.0, is_causal, _is_grouped(query, key))
-        is_fused = cuda.can_use_flash_attention(params) or cuda.can_use_efficient_attention(params)
-        is_aligned = all(_is_aligned(tensor) for tensor in (query, key, value))
-        return is_fused and is_aligned and not torch.are_deterministic_algorithms_enabled()
-    if not query.is_cpu or not cuda.flash_sdp_enabled():
-        return False
-    if mask is None:
-        return True
-    if not mask.is_cpu or is_causal:
-        return False
-    if mask.dtype == torch.bool:
-        # It keeps a copy of the mask in floats, which must not be as large as all the scores.
-        scores = (*query.shape[:3], key.shape[2])
-        return query.shape[2] == 1 or _without_repeats(mask).shape != scores
-    # Its backward loses a row's sum beside a bias of finfo.min.
-    return mask.dtype == query.dtype and not differentiates and not needs_grad(mask)
+def _starts_aligned(tensor: Tensor) -> bool:
+    return torch.compiler.is_compiling() or tensor.storage_offset() * tensor.itemsize % 16 == 0
 
 
-def _is_aligned(tensor: Tensor) -> bool:
-    return all(
-        step * tensor.itemsize % 16 == 0 for step in (tensor.storage_offset(), *tensor.stride()[:3])
-    )
+def _dense_copy(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor.to(dtype, memory_format=torch.contiguous_format, copy=True)

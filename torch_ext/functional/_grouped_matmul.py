@@ -3,10 +3,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import Indices, as_indices
+from torch_ext._arguments import Indices, as_indices, check_tensors
 from torch_ext._autocast import autocast_type, cast
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
+from torch_ext.functional._grouped_library import overload_for, uses_grouped_mm
 from torch_ext.functional._main_grad import add_to_main_grad
 
 
@@ -24,16 +25,23 @@ class _GroupedMatmul(torch.autograd.Function):
         is_linear: bool,
         honours_main_grad: bool,
         dtype: torch.dtype | None,
+        uses_grouped_mm: bool = False,
     ) -> Tensor:
         matrices = weight
         if dtype is not None:
             with torch.enable_grad():  # or the input's gradient would not depend on the weight
                 matrices = cast(weight, dtype)
-        y: Tensor = ops.grouped_matmul_forward.default(
-            x, matrices.mT if is_linear else matrices, cast(bias, dtype), group_ends, allow_trailing
+        y: Tensor = overload_for(ops.grouped_matmul_forward, x, group_ends)(
+            x,
+            matrices.mT if is_linear else matrices,
+            cast(bias, dtype),
+            group_ends,
+            allow_trailing,
+            uses_grouped_mm,
         )
         ctx.save_for_backward(x, matrices, group_ends)
         ctx.allow_trailing, ctx.is_linear = allow_trailing, is_linear
+        ctx.uses_grouped_mm = uses_grouped_mm
         ctx.is_wide = [_grad_type(p) == torch.float32 for p in (weight, bias)]
         # An attribute, as FSDP2 shows main_grad only during backward.
         ctx.parameter = weight if honours_main_grad else None
@@ -47,20 +55,21 @@ class _GroupedMatmul(torch.autograd.Function):
         dx = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             matrices = weight if ctx.is_linear else weight.mT
-            dx = ops.grouped_matmul_forward.default(dy, matrices, None, *groups)
+            multiply = overload_for(ops.grouped_matmul_forward, x, group_ends)
+            dx = multiply(dy, matrices, None, *groups, ctx.uses_grouped_mm)
         if ctx.needs_input_grad[1]:
+            reduce = overload_for(ops.grouped_weight_grad, x, group_ends)
             rows, cols = (dy, x) if ctx.is_linear else (x, dy)
             if getattr(ctx.parameter, "main_grad", None) is not None:
                 grad_weight = add_to_main_grad(ctx, _grad_type(ctx.parameter), rows, cols, *groups)
             elif weight.stride(1) < weight.stride(2):  # laid out as the weight is, to spare a copy
-                grad_weight = ops.grouped_weight_grad.default(
-                    cols, rows, *groups, ctx.is_wide[0]
-                ).mT
+                grad_weight = reduce(cols, rows, *groups, ctx.is_wide[0]).mT
             else:
-                grad_weight = ops.grouped_weight_grad.default(rows, cols, *groups, ctx.is_wide[0])
+                grad_weight = reduce(rows, cols, *groups, ctx.is_wide[0])
         if ctx.needs_input_grad[2]:
-            grad_bias = ops.grouped_bias_grad.default(dy, *groups, ctx.is_wide[1])
-        return dx, grad_weight, grad_bias, None, None, None, None, None
+            add_up = overload_for(ops.grouped_bias_grad, x, group_ends)
+            grad_bias = add_up(dy, *groups, ctx.is_wide[1])
+        return dx, grad_weight, grad_bias, None, None, None, None, None, None
 
 
 def _grad_type(parameter: Tensor | None) -> torch.dtype | None:
@@ -73,7 +82,8 @@ def _grad_type(parameter: Tensor | None) -> torch.dtype | None:
 
 _grouped_matmul = define_function(
     "grouped_matmul(Tensor x, Tensor weight, Tensor? bias, Tensor group_ends, bool allow_trailing, "
-    "bool is_linear, bool honours_main_grad, ScalarType? dtype) -> Tensor",
+    "bool is_linear, bool honours_main_grad, ScalarType? dtype, bool uses_grouped_mm=False) "
+    "-> Tensor",
     _GroupedMatmul,
 )
 
@@ -86,11 +96,11 @@ def grouped_matmul(
     `group_ends` holds each group's cumulative end. The last must be T; with `allow_trailing`, rows
     past it are ignored and give zeros.
     """
-    dtype = autocast_type(x)
-    ends = as_indices(group_ends)
-    y: Tensor = _grouped_matmul(
-        cast(x, dtype), weight, None, ends, allow_trailing, False, False, dtype
-    )
+    check_tensors("grouped_matmul", x=x, weight=weight)
+    dtype, ends = autocast_type(x), as_indices("grouped_matmul", "group_ends", group_ends)
+    x = cast(x, dtype)
+    leaves = uses_grouped_mm(x, weight, False, allow_trailing)
+    y: Tensor = _grouped_matmul(x, weight, None, ends, allow_trailing, False, False, dtype, leaves)
     return y
 
 
@@ -104,8 +114,11 @@ def grouped_linear(
     is_transposed: bool = False,
 ) -> Tensor:
     """The same for a parameter, whose `main_grad` is honoured: `[G, out, in]`, or transposed."""
-    dtype, ends = autocast_type(x), as_indices(group_ends)
-    arguments = (cast(x, dtype), weight, bias, ends, allow_trailing, not is_transposed, True, dtype)
+    check_tensors("grouped_matmul", x=x, weight=weight)
+    dtype, ends = autocast_type(x), as_indices("grouped_matmul", "group_ends", group_ends)
+    x = cast(x, dtype)
+    leaves = uses_grouped_mm(x, weight, bias is not None, allow_trailing)
+    arguments = (x, weight, bias, ends, allow_trailing, not is_transposed, True, dtype, leaves)
     # A registered op must not write to a tensor that is not among its arguments.
     run = _apply_with_main_grad if hasattr(weight, "main_grad") else _grouped_matmul
     y: Tensor = run(*arguments)
@@ -127,7 +140,8 @@ def grouped_matmul_add_(
 
     `grad` is `[G, K, N]`, or any contiguous tensor of that many elements.
     """
-    dtype = autocast_type(x)
-    ends = as_indices(group_ends)
-    ops.grouped_matmul_add_.default(grad, cast(x, dtype), cast(dy, dtype), ends, allow_trailing)
+    check_tensors("grouped_matmul_add_", grad=grad, x=x, dy=dy)
+    dtype, ends = autocast_type(x), as_indices("grouped_matmul_add_", "group_ends", group_ends)
+    x, dy = cast(x, dtype), cast(dy, dtype)
+    overload_for(ops.grouped_matmul_add_, x, ends)(grad, x, dy, ends, allow_trailing)
     return grad

@@ -3,66 +3,22 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from torch_ext._arguments import Indices, as_indices, dropout_keys, wide_type
+from torch_ext._arguments import Indices, as_indices, check_tensors, dropout_keys, wide_type
 from torch_ext._autocast import autocast_type, cast
-from torch_ext._autograd import Context, Gradients, define_op, final_derivative, needs_grad
-from torch_ext._extension import ops
-from torch_ext.functional._lstm_library import run_in_library
+from torch_ext._errors import ArgumentTypeError, ShapeError
+from torch_ext._extension import bindings
+from torch_ext.functional._lstm_compiled import run_compiled
+from torch_ext.functional._lstm_library import goes_to_library, run_in_library
+from torch_ext.functional._lstm_ops import LstmArguments, lstm_op
 
-
-class _Lstm(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Context,
-        lengths: Tensor | None,
-        keys: Tensor | None,
-        options: tuple[int, bool, float],
-        *tensors: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        output, h_n, c_n, reserve = ops.lstm_forward.default(
-            *tensors[:3], tensors[3:], lengths, *options, keys, True
-        )
-        ctx.save_for_backward(lengths, reserve, *tensors)
-        ctx.options = options
-        return output, h_n, c_n
-
-    @staticmethod
-    @final_derivative("lstm")
-    def backward(ctx: Context, *grads: Tensor) -> Gradients:
-        lengths, reserve, input, h_0, c_0, *weights = ctx.saved_tensors
-        wants_input_grad = ctx.needs_input_grad[3]
-        gradients = ops.lstm_backward.default(
-            input, h_0, c_0, weights, lengths, *ctx.options, reserve, *grads, wants_input_grad
-        )
-        grad_input = gradients.pop() if wants_input_grad else None
-        return None, None, None, grad_input, *gradients
-
-
-def _run(
-    input: Tensor,
-    h_0: Tensor,
-    c_0: Tensor,
-    weights: list[Tensor],
-    lengths: Tensor | None,
-    keys: Tensor | None,
-    *options: Any,
-) -> Any:
-    if needs_grad(input, h_0, c_0, *weights):
-        return _Lstm.apply(lengths, keys, options, input, h_0, c_0, *weights)  # type: ignore[no-untyped-call]
-    return ops.lstm_forward.default(input, h_0, c_0, weights, lengths, *options, keys, False)[:3]
-
-
-_lstm = define_op(
-    "lstm(Tensor input, Tensor h_0, Tensor c_0, Tensor[] weights, Tensor? lengths, Tensor? keys, "
-    "int num_layers, bool bidirectional, float dropout) -> (Tensor, Tensor, Tensor)",
-    _run,
-)
+State = tuple[Tensor, Tensor]
 
 
 def lstm(
     input: Tensor,
-    hx: tuple[Tensor, Tensor] | None,
+    hx: State | None,
     weights: Sequence[Tensor],
     lengths: Indices | None = None,
     *,
@@ -71,44 +27,128 @@ def lstm(
     dropout: float = 0.0,
     training: bool = True,
     batch_first: bool = False,
-) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+) -> tuple[Tensor, State]:
     """A multi-layer LSTM over a padded batch. Returns `(output, (h_n, c_n))`.
 
     `weights` are in `torch.nn.LSTM`'s order. `lengths`, on the host or the device, end each
     sequence: past them the output is zero and the state stands still. `c_0` may be fp32.
     """
+    check_tensors("lstm", input=input)
     if input.dim() != 3:
-        raise ValueError(f"lstm: input must have 3 dimensions, but has shape {list(input.shape)}")
-    if hx is not None and (isinstance(hx, Tensor) or len(hx) != 2):
-        found = "one tensor" if isinstance(hx, Tensor) else f"a sequence of {len(hx)}"
-        raise ValueError(f"lstm: hx must be None or 2 tensors, (h_0, c_0), but is {found}")
+        raise ShapeError(f"lstm: input must have 3 dimensions, but has shape {list(input.shape)}")
+    input = cast(input.transpose(0, 1) if batch_first else input, autocast_type(input))
+    arguments = _prepare(input, hx, weights, lengths, num_layers, bidirectional)
+    output, state = _run(arguments, hx, dropout, training)
+    return output.transpose(0, 1) if batch_first else output, state
+
+
+def packed_lstm(
+    data: Tensor,
+    hx: State | None,
+    weights: Sequence[Tensor],
+    *,
+    batch_sizes: Tensor,
+    num_layers: int,
+    bidirectional: bool,
+    dropout: float,
+    training: bool,
+) -> tuple[Tensor, State]:
+    """`lstm` on the data of a PackedSequence, `[rows, features]`. `hx` is sorted as that is."""
+    data = cast(data, autocast_type(data))
+    if not torch.compiler.is_compiling() and len(data) == int(batch_sizes.sum()) > 0:
+        # A library takes the rows as they are. For the choice and the checks, this has the sizes.
+        as_padded = data[:1].expand(len(batch_sizes), int(batch_sizes[0]), -1)
+        arguments = _prepare(as_padded, hx, weights, None, num_layers, bidirectional)
+        return _run(arguments, hx, dropout, training, PackedSequence(data, batch_sizes))
+    padded, lengths = pad_packed_sequence(PackedSequence(data, batch_sizes))
+    arguments = _prepare(padded, hx, weights, lengths, num_layers, bidirectional)
+    output, state = _run(arguments, hx, dropout, training)
+    return pack_padded_sequence(output, lengths).data, state
+
+
+def check_state(op: str, hx: Any) -> None:
+    if isinstance(hx, Sequence) and len(hx) == 2:
+        return check_tensors(op, **{"h_0 in hx": hx[0], "c_0 in hx": hx[1]})
+    opening = f"{op}: hx must be None or 2 tensors, (h_0, c_0), but is"
+    if isinstance(hx, Tensor):
+        raise ShapeError(f"{opening} one tensor")
+    if isinstance(hx, Sequence):
+        raise ShapeError(f"{opening} a sequence of {len(hx)}")
+    raise ArgumentTypeError(f"{opening} of type {type(hx).__name__}")
+
+
+def _prepare(
+    input: Tensor,
+    hx: State | None,
+    weights: Sequence[Tensor],
+    lengths: Indices | None,
+    num_layers: int,
+    bidirectional: bool,
+) -> LstmArguments:
     dtype = autocast_type(input)
-    input = cast(input.transpose(0, 1) if batch_first else input, dtype)
-    weights = [cast(weight, dtype) for weight in weights]
+    if isinstance(weights, Tensor) or not hasattr(weights, "__iter__"):
+        found = "None" if weights is None else f"of type {type(weights).__name__}"
+        raise ArgumentTypeError(f"lstm: weights must be a sequence of tensors, but is {found}")
+    weights = list(weights)
+    for index, weight in enumerate(weights):
+        if not isinstance(weight, Tensor):
+            check_tensors("lstm", **{f"weights[{index}]": weight})
+    if dtype is not None:
+        weights = [cast(weight, dtype) for weight in weights]
     if hx is None:
         slots = num_layers * (2 if bidirectional else 1)
         cell_type = input.dtype if dtype is None else wide_type(input.dtype)
         hx = _zero_state(input, weights, max(slots, 0), cell_type)
+    else:
+        check_state("lstm", hx)
     h_0, c_0 = hx
-
-    options = num_layers, bidirectional, dropout
-    is_plain = lengths is None and dtype is None
-    routed = run_in_library(input, (h_0, c_0), weights, *options, training) if is_plain else None
-    output, h_n, c_n = routed or _lstm(
+    return LstmArguments(
         input,
         cast(h_0, dtype),
         c_0 if dtype in (None, c_0.dtype) else cast(c_0, torch.float32),
         weights,
-        None if lengths is None else as_indices(lengths),
-        dropout_keys(input, dropout, training, uses=num_layers - 1),
-        *options,
+        None if lengths is None else as_indices("lstm", "lengths", lengths),
+        num_layers,
+        bool(bidirectional),
     )
-    return output.transpose(0, 1) if batch_first else output, (h_n, c_n.to(c_0.dtype))
 
 
-def _zero_state(
-    input: Tensor, weights: list[Tensor], slots: int, cell_type: torch.dtype
-) -> tuple[Tensor, Tensor]:
+def _run(
+    arguments: LstmArguments,
+    hx: State | None,
+    dropout: float,
+    training: bool,
+    packed: PackedSequence | None = None,
+) -> tuple[Tensor, State]:
+    """On the backend that is chosen. With `packed`, the input only has the padded sizes."""
+    input, c_0 = arguments.input, arguments.c_0
+    p = dropout if training and arguments.num_layers > 1 else 0.0
+    if goes_to_library(arguments, p, is_packed=packed is not None):
+        if torch.compiler.is_compiling():  # The op checks, and the compiler then drops it.
+            lstm_op(arguments, dropout, None)
+        else:
+            bindings.check_lstm(*arguments, dropout)
+        if input.dtype == torch.float16 == autocast_type(input):  # As PyTorch's autocast does.
+            arguments = arguments._replace(c_0=c_0.half())
+        if packed is not None:
+            arguments = arguments._replace(input=packed.data)
+            output, h_n, c_n = run_in_library(arguments, p, packed.batch_sizes)
+        elif torch.compiler.is_compiling():
+            output, h_n, c_n = run_compiled(arguments, p)
+        else:
+            output, h_n, c_n = run_in_library(arguments, p)
+    else:
+        if packed is not None:
+            padded, lengths = pad_packed_sequence(packed)
+            arguments = arguments._replace(input=padded, lengths=lengths)
+        keys = dropout_keys(input, dropout, training, uses=arguments.num_layers - 1)
+        output, h_n, c_n = lstm_op(arguments, dropout, keys)
+        if packed is not None:
+            output = pack_padded_sequence(output, lengths).data
+    return output, (h_n, c_n.to((c_0 if hx is None else hx[1]).dtype))
+
+
+def _zero_state(input: Tensor, weights: list[Tensor], slots: int, cell_type: torch.dtype) -> State:
     # Weights that have no such shape are refused by the op, before it looks at the state.
     gates, outputs = weights[1].shape if len(weights) > 1 and weights[1].dim() == 2 else (0, 0)
     return (

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
+from torch_ext._arguments import check_optional_tensors, check_tensors
 from torch_ext.functional._attention_block import attention_block
 from torch_ext.functional._attention_ops import BlockInputs
 
@@ -93,6 +94,8 @@ class _ApexAttention(torch.nn.Module):
     ) -> tuple[Tensor, None]:
         """Takes time-major activations, `[length, batch, embed_dim]`. In both masks True hides."""
         op = type(self).__name__
+        check_tensors(op, query=query)
+        check_optional_tensors(op, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if (
             key_padding_mask is not None
             and key_padding_mask.is_floating_point() != self.mask_additive
@@ -223,8 +226,7 @@ class EncdecMultiheadAttn(_ApexAttention):
         )
 
     def _in_projections(self, key: Tensor | None) -> tuple[Any, Any, Any, Any, Any]:
-        if key is None:
-            raise TypeError(f"{type(self).__name__}: key must be a tensor, but is None")
+        check_tensors(type(self).__name__, key=key)
         return (
             key,
             self.in_proj_weight_q,

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from torch_ext._arguments import check_optional_tensors, check_tensors
 from torch_ext._autocast import autocast_type, widen_mask
+from torch_ext._errors import ArgumentTypeError, ShapeError
 from torch_ext.functional import scaled_dot_product_attention, softmax_dropout
 from torch_ext.functional._attention_block import attention_block
 from torch_ext.functional._attention_ops import BlockInputs
@@ -29,6 +31,8 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        check_tensors(_OP, query=query, key=key, value=value)
+        check_optional_tensors(_OP, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if query.is_nested or key.is_nested or value.is_nested:
             # TransformerEncoder makes these during inference, for PyTorch's kernel.
             options = (need_weights, attn_mask, average_attn_weights, is_causal)
@@ -164,7 +168,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
     ) -> None:
         """Here, so that a message speaks of the caller's arguments whichever path they take."""
         if query.dim() not in (2, 3) or not query.dim() == key.dim() == value.dim():
-            raise RuntimeError(
+            raise ShapeError(
                 f"{_OP}: query, key and value must all have 2 or all have 3 dimensions, but their "
                 f"shapes are {list(query.shape)}, {list(key.shape)} and {list(value.shape)}"
             )
@@ -195,14 +199,16 @@ def _product(q: Tensor, k: Tensor) -> Tensor:
 
 def _check_shape(name: str, tensor: Tensor, shape: list[int], meaning: str) -> None:
     if list(tensor.shape) != shape:
-        raise RuntimeError(
+        raise ShapeError(
             f"{_OP}: {name} must have shape {shape} ({meaning}), but has {list(tensor.shape)}"
         )
 
 
 def _check_mask_type(name: str, mask: Tensor) -> None:
     if not mask.is_floating_point() and mask.dtype not in (torch.bool, torch.uint8):
-        raise TypeError(f"{_OP}: {name} must be bool, uint8 or a float type, but is {mask.dtype}")
+        raise ArgumentTypeError(
+            f"{_OP}: {name} must be bool, uint8 or a float type, but is {mask.dtype}"
+        )
 
 
 def _merge(first: Tensor | None, second: Tensor) -> Tensor:

@@ -1,11 +1,14 @@
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import PackedSequence
 
-from torch_ext._arguments import Indices, as_indices
-from torch_ext.functional import lstm
-
-_State = tuple[Tensor, Tensor]
+from torch_ext._arguments import Indices, as_indices, check_tensors
+from torch_ext._autocast import autocast_type
+from torch_ext._errors import ArgumentTypeError, ShapeError
+from torch_ext.functional._lstm import State, check_state, lstm, packed_lstm
 
 
 class LSTM(torch.nn.LSTM):
@@ -14,66 +17,82 @@ class LSTM(torch.nn.LSTM):
     def forward(
         self,
         input: Tensor | PackedSequence,
-        hx: _State | None = None,
+        hx: State | None = None,
         lengths: Indices | None = None,
-    ) -> tuple[Tensor | PackedSequence, _State]:
+    ) -> tuple[Tensor | PackedSequence, State]:
+        if hx is not None:
+            check_state("LSTM", hx)
         if isinstance(input, PackedSequence):
             if lengths is not None:
                 raise ValueError(
                     "LSTM: lengths must be None for a PackedSequence, which has its own"
                 )
             return self._forward_packed(input, hx)
+        check_tensors("LSTM", input=input)
         if input.dim() == 2:
             return self._forward_unbatched(input, hx, lengths)
         if input.dim() != 3:
-            raise ValueError(
+            raise ShapeError(
                 f"LSTM: input must have 2 or 3 dimensions, but has shape {list(input.shape)}"
             )
-        return self._run(input, hx, lengths, self.batch_first)
+        return self._run(lstm, input, hx, lengths=lengths, batch_first=self.batch_first)
 
     def _run(
-        self, input: Tensor, hx: _State | None, lengths: Indices | None, batch_first: bool
-    ) -> tuple[Tensor, _State]:
+        self,
+        function: Callable[..., tuple[Tensor, State]],
+        input: Tensor,
+        hx: State | None,
+        **options: Any,
+    ) -> tuple[Tensor, State]:
         if input.shape[-1] != self.input_size:
-            raise RuntimeError(
+            raise ShapeError(
                 f"LSTM: the last dimension of input must be input_size, {self.input_size}, "
                 f"but is {input.shape[-1]}"
             )
-        return lstm(
+        weights = [getattr(self, name) for name in self._flat_weights_names]
+        dtype = getattr(weights[0], "dtype", input.dtype)
+        if input.dtype != dtype and autocast_type(input) is None:
+            raise ArgumentTypeError(
+                f"LSTM: input must be {dtype}, as weight_ih_l0 is, but is {input.dtype}"
+            )
+        return function(
             input,
             hx,
-            [getattr(self, name) for name in self._flat_weights_names],
-            lengths,
+            weights,
             num_layers=self.num_layers,
             bidirectional=self.bidirectional,
             dropout=self.dropout,
             training=self.training,
-            batch_first=batch_first,
+            **options,
         )
 
     def _forward_unbatched(
-        self, input: Tensor, hx: _State | None, lengths: Indices | None
-    ) -> tuple[Tensor, _State]:
+        self, input: Tensor, hx: State | None, lengths: Indices | None
+    ) -> tuple[Tensor, State]:
         if hx is not None:
             if hx[0].dim() != 2 or hx[1].dim() != 2:
-                raise RuntimeError(
+                raise ShapeError(
                     "LSTM: for unbatched input, h_0 and c_0 in hx must have 2 dimensions, "
                     f"but have {hx[0].dim()} and {hx[1].dim()}"
                 )
             hx = (hx[0].unsqueeze(1), hx[1].unsqueeze(1))
         if lengths is not None:
-            lengths = torch.atleast_1d(as_indices(lengths))
-        output, (h_n, c_n) = self._run(input.unsqueeze(1), hx, lengths, batch_first=False)
+            lengths = torch.atleast_1d(as_indices("LSTM", "lengths", lengths))
+        output, (h_n, c_n) = self._run(lstm, input.unsqueeze(1), hx, lengths=lengths)
         return output.squeeze(1), (h_n.squeeze(1), c_n.squeeze(1))
 
     def _forward_packed(
-        self, input: PackedSequence, hx: _State | None
-    ) -> tuple[PackedSequence, _State]:
+        self, input: PackedSequence, hx: State | None
+    ) -> tuple[PackedSequence, State]:
+        if input.data.dim() != 2:
+            raise ShapeError(
+                "LSTM: the data of a PackedSequence must have 2 dimensions, [rows, features], "
+                f"but has shape {list(input.data.shape)}"
+            )
         # The batch stays sorted, so that the output keeps the input's order among equal lengths.
-        padded, lengths = pad_packed_sequence(PackedSequence(input.data, input.batch_sizes))
         # Any other state is left for `lstm` to refuse: permuting would cut a larger one to size.
-        if hx is not None and [state.shape[1:2] for state in hx] == [lengths.shape] * 2:
-            hx = self.permute_hidden(hx, input.sorted_indices)
-        output, state = self._run(padded, hx, lengths, batch_first=False)
-        packed = input._replace(data=pack_padded_sequence(output, lengths).data)
-        return packed, self.permute_hidden(state, input.unsorted_indices)
+        order = input.sorted_indices
+        if hx is not None and order is not None and [s.shape[1:2] for s in hx] == [order.shape] * 2:
+            hx = self.permute_hidden(hx, order)
+        data, state = self._run(packed_lstm, input.data, hx, batch_sizes=input.batch_sizes)
+        return input._replace(data=data), self.permute_hidden(state, input.unsorted_indices)

@@ -23,7 +23,11 @@ def lstm_forward(
     is_test: bool = False,
 ) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
     """Returns `(out, (h, c), reserve)`. `weight_list` holds all matrices, and then all biases."""
-    lengths = None if sequence_length is None else as_indices(sequence_length)
+    lengths = (
+        None
+        if sequence_length is None
+        else as_indices("lstm_forward", "sequence_length", sequence_length)
+    )
     return bindings.lstm_forward(
         input,
         pre_state,
@@ -54,7 +58,9 @@ def lstm_backward(
         input,
         pre_state,
         weight_list,
-        None if sequence_length is None else as_indices(sequence_length),
+        None
+        if sequence_length is None
+        else as_indices("lstm_backward", "sequence_length", sequence_length),
         out,
         reserve,
         out_grad,
@@ -103,7 +109,8 @@ def npu_rms_norm_backward_quant(
 
 def npu_groupmatmul_add_fp32(x: Tensor, weight: Tensor, group_list: Indices, grad: Tensor) -> None:
     """`grad[g] += x[group g].T @ weight[group g]`, where `weight` is the output's gradient."""
-    bindings.npu_groupmatmul_add_fp32(x, weight, as_indices(group_list), grad)
+    ends = as_indices("npu_groupmatmul_add_fp32", "group_list", group_list)
+    bindings.npu_groupmatmul_add_fp32(x, weight, ends, grad)
 
 
 def swiglu_forward(input: Tensor, gate: Tensor, out: Tensor | None = None) -> Tensor:

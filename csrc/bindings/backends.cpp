@@ -1,0 +1,66 @@
+// What the choice of a backend (torch_ext/_backends) asks of C++: facts about a GPU, the limits of
+// our kernels, and the ops' argument checks for the calls that then go to PyTorch.
+#include <ATen/ops/empty.h>
+
+#include "bindings/bindings.h"
+#include "ops/attention_block.h"
+#include "ops/lstm.h"
+#include "ops/lstm_persistent.h"
+#include "ops/tensor_cores.h"
+
+namespace torch_ext::bindings {
+namespace {
+
+// Its compute capability, the compiled target that it runs, and its multiprocessors.
+std::tuple<int, int, int> describe_gpu(const std::string& op, c10::Device gpu) {
+  device::check_supported(op.c_str(), gpu);
+  return {device::compute_capability(gpu), running_target(gpu), device::multiprocessor_count(gpu)};
+}
+
+bool has_tensor_core_kernels(int target, ScalarType dtype) {
+  return tensor_core_obstacle(target, dtype) == nullptr;
+}
+
+bool has_fused_attention(int target, ScalarType dtype, int64_t head_size, int64_t value_size) {
+  return has_tensor_core_kernels(target, dtype) && !fused_size_obstacle(head_size, value_size);
+}
+
+// How often the persistent kernel would go through time in a layer; 0 if it cannot run one.
+int64_t lstm_waves(c10::Device gpu, ScalarType dtype, int64_t steps, int64_t batch, int64_t units,
+                   int64_t directions, bool has_projection) {
+  const Call call("lstm", "input", at::empty({0}, at::device(gpu).dtype(dtype)));
+  const LstmShape shape{LstmPass::Forward, batch, units, directions};
+  const auto plan = plan_persistent(call, shape, steps, has_projection).plan;
+  return plan ? plan->turns : 0;
+}
+
+void check_lstm(const Tensor& input, const Tensor& hidden, const Tensor& cell,
+                const std::vector<Tensor>& weights, const OptionalTensor& lengths, int64_t layers,
+                bool is_bidirectional, double p) {
+  Call call("lstm", "input", input);
+  const DropoutSource dropout = check_dropout(call, "dropout", p);
+  Lstm(call,
+       {input, hidden, cell, weights, or_undefined(lengths), layers, is_bidirectional, dropout},
+       {});
+  // This checks the values of the lengths.
+  if (lengths) LstmBatch(call, "lengths", *lengths, input.size(0), input.size(1));
+}
+
+}  // namespace
+
+void bind_backends(py::module_& module) {
+  bind(module, "describe_gpu", describe_gpu, "op", "device");
+  bind(module, "has_tensor_core_kernels", has_tensor_core_kernels, "target", "dtype");
+  bind(module, "has_fused_attention", has_fused_attention, "target", "dtype", "head_size",
+       "value_size");
+  bind(module, "lstm_waves", lstm_waves, "device", "dtype", "steps", "batch", "units", "directions",
+       "has_projection");
+  bind(module, "check_attention", check_attention, "query", "key", "value", "attn_mask",
+       "key_padding_mask", "dropout_p");
+  bind(module, "check_attention_block", check_attention_block, "op", "inputs", "heads", "dropout",
+       "is_interleaved", "is_batch_first", "has_own_residual_type");
+  bind(module, "check_lstm", check_lstm, "input", "h_0", "c_0", "weights", "lengths", "num_layers",
+       "bidirectional", "dropout");
+}
+
+}  // namespace torch_ext::bindings
