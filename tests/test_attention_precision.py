@@ -61,6 +61,23 @@ def test_outputs_that_round_to_zero(tensor_core_device):
     case.check(tensor_core_device)
 
 
+@each_half_type
+def test_nan_in_a_value_reaches_every_keys_gradient(tensor_core_device, dtype):
+    case = sdpa(dtype)
+    case.operands["value"][:, :, 3, 5] = torch.nan
+    assert case.run(case.place(tensor_core_device))["grad_key"].isnan().all()
+
+
+def test_saved_tensors_that_come_back_unaligned(tensor_core_device):
+    def unaligned(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view(tensor.shape).copy_(tensor)
+
+    case = attention.module(torch.float16, 2, heads=1, head_size=64, queries=40)
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, unaligned):
+        found = case.run(case.place(tensor_core_device))
+    case.verify(found, tensor_core_device)
+
+
 def check_hidden_values_do_not_matter(device, dtype, hider, p):
     options = {"is_causal": True} if hider == "causal" else {"masks": (hider,)}
     case = sdpa(dtype, queries=9, keys=70, p=p, **options)

@@ -60,26 +60,6 @@ def pytorchs_attention(query, key, value, *, dropout_p, keep=None, **options):
     return dropout(weights, keep.view(weights.shape), dropout_p) @ value
 
 
-def fused_attention(
-    query, key, value, *, dropout_p, is_causal=False, attn_mask=None, enable_gqa=False, keep=None
-):
-    """In float64, but backward reads the rounded output, as in PyTorch's fused kernels and ours.
-
-    On these nearly one-hot rows that rounding is the whole error of the gradients of Q and K.
-    """
-    if enable_gqa:
-        group = query.shape[-3] // key.shape[-3]
-        key, value = (tensor.repeat_interleave(group, -3) for tensor in (key, value))
-    scores = query.double() @ key.double().mT * query.shape[-1] ** -0.5
-    scores = scores if attn_mask is None else scores + attn_mask
-    if is_causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:]).triu(1).bool(), -torch.inf)
-    weights = (scores - scores.logsumexp(-1, True).detach()).exp()
-    kept = dropout(weights, None if keep is None else keep.view(weights.shape), dropout_p)
-    out = kept @ value.double()
-    return (out - out.detach().to(query.dtype) * (weights.sum(-1, True) - 1)).to(query.dtype)
-
-
 def recover_masks(shape, p, device):
     return {"keep": recover_sdpa_mask(shape, p, device)}
 
@@ -99,7 +79,7 @@ def check_against_the_scores_rounding(case, device):
 
 @each_float_type
 def test_scaled_dot_product_attention(device, dtype):
-    ours, fused_cases = functional.scaled_dot_product_attention, []
+    ours, half_cases = functional.scaled_dot_product_attention, []
     for args, kwargs in op_samples("scaled_dot_product_attention", dtype):
         case = case_of(ours, pytorchs_attention, (args, kwargs), dtype)
         if p := kwargs["dropout_p"]:
@@ -108,12 +88,11 @@ def test_scaled_dot_product_attention(device, dtype):
             case = case.but(recover_masks=partial(recover_masks, shape, p))
         if dtype in HALF_TYPES:
             case.but(differentiable=False).check(device)
-            fused = case_of(ours, fused_attention, (args, kwargs), dtype)
-            fused_cases.append(case.but(reference=fused.reference))
+            half_cases.append(case)
         else:
             check_against_the_scores_rounding(case, device)
-    if fused_cases:
-        check_as_one_call(fused_cases, device)
+    if half_cases:
+        check_as_one_call(half_cases, device)
 
 
 def first_term_of_dx(case, device):

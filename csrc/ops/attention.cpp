@@ -65,7 +65,7 @@ std::tuple<Tensor, Tensor, Tensor> attention_forward(
   const Sizes q = query.sym_sizes();
   attention.out = empty_heads(call, query, value.sym_size(3));
   attention.stats = call.empty({q[0], q[1], q[2], 2}, call.wide);
-  if (keeps_remainder && has_remainder(call.type, value.sym_size(3)))
+  if (keeps_remainder && has_remainder(call.type, q[3], value.sym_size(3)))
     attention.remainder = call.empty(attention.out.sym_sizes(), at::kByte);
   if (!call.is_meta()) attend(call, attention);
   return {attention.out, attention.stats,
@@ -92,7 +92,7 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
     call.check_tensor("out", attention.out, grad_out.sym_sizes(), "as forward gave it");
     call.check_type("remainder", *remainder, at::kByte);
     call.check_sizes("remainder", *remainder, grad_out.sym_sizes(), "that of out");
-    if (!call.is_meta()) attention.remainder = call.dense(*remainder, at::kByte);
+    attention.remainder = *remainder;
   }
   call.check_type("stats", stats, call.wide);
   call.check_sizes("stats", stats, {q[0], q[1], q[2], 2}, "two for each query");

@@ -130,7 +130,7 @@ BlockState AttentionBlock::allocate_state(c10::Device device) const {
   state.context = empty(activation_sizes(queries, 1), call_.type);
   state.stats = empty({batch, options_.heads, queries, 2}, call_.wide);
   const SymInt head_size = width / options_.heads;
-  if (options_.keeps_remainder && has_remainder(call_.type, head_size))
+  if (options_.keeps_remainder && has_remainder(call_.type, head_size, head_size))
     state.remainder = empty({batch, options_.heads, queries, head_size}, at::kByte);
   return state;
 }

@@ -25,7 +25,7 @@ struct Attention {
 };
 
 // Whether a backward pass on a GPU could be fused, and so forward should keep a remainder.
-bool has_remainder(ScalarType type, const SymInt& value_size);
+bool has_remainder(ScalarType type, const SymInt& head_size, const SymInt& value_size);
 
 struct AttentionGradients {
   Tensor query, key, value;

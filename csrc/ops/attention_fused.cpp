@@ -38,26 +38,22 @@ class Pass {
     const auto size = [](const Tensor& tensor, int dim) {
       return static_cast<int>(tensor.size(dim));
     };
-    problem = {
-        .dtype = kernel_type(call.type),
-        .unit = matrix_unit(call),
-        .multiprocessors = device::multiprocessor_count(call.device),
-        .batch = size(attention.query, 0),
-        .heads = size(attention.query, 1),
-        .key_heads = size(attention.key, 1),
-        .queries = size(attention.query, 2),
-        .keys = size(attention.key, 2),
-        .query = read(attention.query),
-        .key = read(attention.key),
-        .value = read(attention.value),
-        .remainder = attention.remainder.defined()
-                         ? const_cast<uint8_t*>(attention.remainder.const_data_ptr<uint8_t>())
-                         : nullptr,
-        .stats = const_cast<float*>(attention.stats.const_data_ptr<float>()),
-        .scale = static_cast<float>(softmax.scale),
-        .diagonal =
-            static_cast<int>(softmax.causal_diagonal.value_or(AttentionProblem::kNotCausal)),
-        .dropout = softmax.dropout.describe(call)};
+    problem = {.dtype = kernel_type(call.type),
+               .unit = matrix_unit(call),
+               .multiprocessors = device::multiprocessor_count(call.device),
+               .batch = size(attention.query, 0),
+               .heads = size(attention.query, 1),
+               .key_heads = size(attention.key, 1),
+               .queries = size(attention.query, 2),
+               .keys = size(attention.key, 2),
+               .query = read(attention.query),
+               .key = read(attention.key),
+               .value = read(attention.value),
+               .stats = const_cast<float*>(attention.stats.const_data_ptr<float>()),
+               .scale = static_cast<float>(softmax.scale),
+               .diagonal =
+                   static_cast<int>(softmax.causal_diagonal.value_or(AttentionProblem::kNotCausal)),
+               .dropout = softmax.dropout.describe(call)};
     for (const Mask& mask : softmax.masks) add_mask(mask);
     for (MaskSurvey* survey : {&problem.key_survey, &problem.full_survey}) {
       survey->findings = scratch<uint8_t>(survey->patches());
@@ -114,6 +110,10 @@ class Pass {
   int key_masks_ = 0;
 };
 
+bool is_fused_size(const SymInt& size) {
+  return size % 8 == 0 && size <= AttentionProblem::kMaxHeadSize;
+}
+
 // The kernels count blocks, and the patches of a mask, in 32 bits.
 bool fits_32_bits(const Attention& attention) {
   const auto sizes = attention.query.sizes();
@@ -131,17 +131,13 @@ bool fits_32_bits(const Attention& attention) {
 
 }  // namespace
 
-bool has_remainder(ScalarType type, const SymInt& value_size) {
-  return c10::elementSize(type) == 2 && value_size <= AttentionProblem::kMaxHeadSize;
+bool has_remainder(ScalarType type, const SymInt& head_size, const SymInt& value_size) {
+  return c10::elementSize(type) == 2 && is_fused_size(head_size) && is_fused_size(value_size);
 }
 
 const char* fused_size_obstacle(int64_t head_size, int64_t value_size) {
-  for (const int64_t size : {head_size, value_size}) {
-    if (size % 8 != 0 || size > AttentionProblem::kMaxHeadSize) {
-      return "the fused kernels need head sizes that are multiples of 8, up to 128";
-    }
-  }
-  return nullptr;
+  if (is_fused_size(head_size) && is_fused_size(value_size)) return nullptr;
+  return "the fused kernels need head sizes that are multiples of 8, up to 128";
 }
 
 const char* fused_obstacle(const Call& call, const Attention& attention,
@@ -174,6 +170,8 @@ const char* fused_obstacle(const Call& call, const Attention& attention,
 void attend_fused(Call& call, const Attention& attention) {
   Pass pass(call, attention);
   pass.problem.out = describe(attention.out);
+  if (attention.remainder.defined())
+    pass.problem.remainder = attention.remainder.mutable_data_ptr<uint8_t>();
   call.log(name_of(pass.problem.unit));
   launch_on_gpu(call, AttentionForward{pass.problem});
 }
@@ -183,6 +181,8 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
   Pass pass(call, attention);
   AttentionProblem& problem = pass.problem;
   problem.out = pass.read(attention.out);
+  const Tensor remainder = call.dense(attention.remainder, at::kByte);
+  problem.remainder = const_cast<uint8_t*>(remainder.const_data_ptr<uint8_t>());
   AttentionBackward params{
       .problem = problem,
       .grad_out = pass.read(grad_out),

@@ -51,7 +51,9 @@ template <class T>
 __device__ __forceinline__ float with_remainder(float rounded, uint32_t remainder) {
   const uint32_t bits = bit_cast<uint32_t>(rounded);
   const auto steps = static_cast<int8_t>(remainder - (bits >> kBelowRemainder<T>));
-  return rounded == 0 ? 0 : from_bits(bits + steps * (1 << kBelowRemainder<T>));
+  // A step from zero, infinity or NaN could lead to any other value.
+  const bool takes_steps = rounded != 0 && isfinite(rounded);
+  return takes_steps ? from_bits(bits + steps * (1 << kBelowRemainder<T>)) : rounded;
 }
 
 }  // namespace torch_ext::cuda::attention
