@@ -27,6 +27,12 @@ def test_the_output_of_attention_on_the_cpu(dtype, is_transposed):
         assert torch.equal(in_place, gradient(lambda x: attend(x) * 2, x))
 
 
+def test_the_output_of_attention_at_a_head_size_that_is_not_fused(accelerator):
+    x = normal(2, 3, 5, 20, dtype=torch.float16).to(accelerator)
+    in_place = gradient(lambda x: scaled_dot_product_attention(x, x, x).mul_(2), x)
+    assert torch.equal(in_place, gradient(lambda x: scaled_dot_product_attention(x, x, x) * 2, x))
+
+
 @pytest.mark.parametrize("is_cross", [False, True])
 def test_the_inputs_of_frozen_attention(device, is_cross):
     layer = torch_ext.nn.MultiheadAttention(16, 2, dropout=0.1).to(device).requires_grad_(False)
@@ -43,6 +49,26 @@ def test_the_inputs_of_frozen_attention(device, is_cross):
     in_place = with_residual(torch.Tensor.add_)
     torch.manual_seed(1)
     assert torch.equal(in_place, with_residual(torch.Tensor.add))
+
+
+def test_the_input_of_frozen_experts(device):
+    layer = torch_ext.nn.GroupedLinear(2, 8, 8, device=device).requires_grad_(False)
+
+    def with_residual(add):
+        return gradient(lambda x: add(x := x.clone(), layer(x, [2, 5])), normal(5, 8).to(device))
+
+    torch.manual_seed(1)
+    in_place = with_residual(torch.Tensor.add_)
+    torch.manual_seed(1)
+    assert torch.equal(in_place, with_residual(torch.Tensor.add))
+
+
+def test_the_weight_of_experts_whose_input_is_data(device):
+    layer = torch_ext.nn.GroupedLinear(2, 8, 8, device=device)
+    loss = layer(torch.ones(5, 8, device=device), [2, 5]).sum()
+    layer.weight.detach().zero_()
+    loss.backward()
+    assert layer.weight.grad[:, 0, 0].tolist() == [2, 3]
 
 
 def test_frozen_attention_still_refuses_a_second_derivative():

@@ -39,7 +39,11 @@ class _GroupedMatmul(torch.autograd.Function):
             allow_trailing,
             uses_grouped_mm,
         )
-        ctx.save_for_backward(x, matrices, group_ends)
+        wants_dx, wants_grad_weight = ctx.needs_input_grad[:2]
+        ctx.save_for_backward(
+            x if wants_grad_weight else None, matrices if wants_dx else None, group_ends
+        )
+        ctx.is_column_major = matrices.stride(1) < matrices.stride(2)
         ctx.allow_trailing, ctx.is_linear = allow_trailing, is_linear
         ctx.uses_grouped_mm = uses_grouped_mm
         ctx.is_wide = [_grad_type(p) == torch.float32 for p in (weight, bias)]
@@ -55,19 +59,19 @@ class _GroupedMatmul(torch.autograd.Function):
         dx = grad_weight = grad_bias = None
         if ctx.needs_input_grad[0]:
             matrices = weight if ctx.is_linear else weight.mT
-            multiply = overload_for(ops.grouped_matmul_forward, x, group_ends)
+            multiply = overload_for(ops.grouped_matmul_forward, dy, group_ends)
             dx = multiply(dy, matrices, None, *groups, ctx.uses_grouped_mm)
         if ctx.needs_input_grad[1]:
-            reduce = overload_for(ops.grouped_weight_grad, x, group_ends)
+            reduce = overload_for(ops.grouped_weight_grad, dy, group_ends)
             rows, cols = (dy, x) if ctx.is_linear else (x, dy)
             if getattr(ctx.parameter, "main_grad", None) is not None:
                 grad_weight = add_to_main_grad(ctx, _grad_type(ctx.parameter), rows, cols, *groups)
-            elif weight.stride(1) < weight.stride(2):  # laid out as the weight is, to spare a copy
+            elif ctx.is_column_major:  # laid out as the weight is, to spare a copy
                 grad_weight = reduce(cols, rows, *groups, ctx.is_wide[0]).mT
             else:
                 grad_weight = reduce(rows, cols, *groups, ctx.is_wide[0])
         if ctx.needs_input_grad[2]:
-            add_up = overload_for(ops.grouped_bias_grad, x, group_ends)
+            add_up = overload_for(ops.grouped_bias_grad, dy, group_ends)
             grad_bias = add_up(dy, *groups, ctx.is_wide[1])
         return dx, grad_weight, grad_bias, None, None, None, None, None, None
 
