@@ -123,6 +123,7 @@ def by_item_and_padded(dtype):
         partial(lower_right, queries=5, keys=7, heads=4, kv_heads=2),
         partial(module, cross=True, bias=True, masks=("padding",)),
         partial(module, norm_add=True, masks=("time",), p=0.5),
+        partial(module, masks=("time", "padding")),
         rescaled,
         partial(twin, is_causal=True),
         partial(twin, cross=True, is_causal=True),

@@ -35,9 +35,10 @@ def attend(dtype=FP16, queries=128, keys=128, size=64, mask=None, padding=False,
     functional.scaled_dot_product_attention(query, key, key, mask, **options)
 
 
-def attend_in_module(dtype):
+def attend_in_module(dtype, mask=None):
     x, padding = torch.empty(128, 2, 256, dtype=dtype), torch.empty(2, 128, dtype=torch.bool)
-    nn.MultiheadAttention(256, 4, 0.1, dtype=dtype)(x, x, x, padding, need_weights=False)
+    mask = mask and torch.empty(128, 128, dtype=mask)
+    nn.MultiheadAttention(256, 4, 0.1, dtype=dtype)(x, x, x, padding, False, mask)
 
 
 def recur(dtype, units=256, batch=32, lengths=None, autocast=None, **options):
@@ -79,6 +80,7 @@ CALLS = {
         "fp32, padding": (partial(attend, FP32, padding=True), ""),
         "fp32, dropout": (partial(attend, FP32, dropout_p=0.1), ""),
         "fp32, padding and dropout, in a module": (partial(attend_in_module, FP32), ""),
+        "fp32, padding and a mask, in a module": (partial(attend_in_module, FP32, torch.bool), ""),
         "fp64": (partial(attend, torch.float64), ALL),
     },
     "LSTM": {

@@ -122,6 +122,24 @@ def test_padding_reaches_the_kernel_as_one_row_for_each_sequence(family):
     assert [(args[3], args[4].shape) for args in calls] == [(None, (3, LENGTH))] * 2
 
 
+@each_model
+@pytest.mark.parametrize("layout", ["left", "right"])
+def test_by_default_padded_fp32_attention_runs_on_pytorchs_kernel(accelerator, family, layout):
+    plain, patched, _ = with_patched_copy(build(family))
+    with torch_ext.use_kernels("auto"), OpCalls("torch_ext") as seen:
+        assert_same_results(plain, patched, batch(layout), accelerator)
+    assert not [op for op, _, _ in seen.calls if op.__name__.startswith("attention")]
+
+
+@each_decoder
+def test_by_default_a_16_bit_decoder_gives_our_kernel_its_padding(tensor_core_device, family):
+    _, patched, _ = with_patched_copy(build(family).half())
+    with torch_ext.use_kernels("auto"), OpCalls("torch_ext") as seen:
+        results(patched, batch("left"), tensor_core_device)
+    calls = [args for op, args, _ in seen.calls if op.__name__ == "attention_forward.default"]
+    assert [(args[3], args[4].shape) for args in calls] == [(None, (3, LENGTH))] * 2
+
+
 @each_decoder
 def test_packed_documents_do_not_see_each_other(family):
     _, patched, _ = with_patched_copy(build(family))
@@ -293,7 +311,6 @@ def test_checkpoints_load_without_us_and_a_pickle_loads_in_a_new_process(tmp_pat
     torch.save((patched, batch(), plain(**batch()).logits), tmp_path / "pickle")
     source = f"""
         import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
         model, inputs, expected = torch.load({str(tmp_path / "pickle")!r}, weights_only=False)
         torch.testing.assert_close(model(**inputs).logits, expected, rtol=1e-4, atol=1e-5)
     """

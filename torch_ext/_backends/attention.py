@@ -43,7 +43,7 @@ class Option(Enum):
     NARROWED_MASK = "a float32 mask under autocast"
     # PyTorch would have to hold a number for every score, which the caller does not.
     MASK_AND_CAUSAL = "a mask together with causal attention"
-    GROWING_MASKS = "two masks whose sum is larger than either"
+    GROWING_MASKS = "two masks whose sum is larger than either, outside a module"
     MASK_OF_ONE_KEY = "a mask that broadcasts over the keys"
     LEARNED_PADDING = "a key_padding_mask that needs a gradient"
     COMPILED_LOWER_RIGHT = "a lower-right causal mask under torch.compile"
@@ -99,6 +99,7 @@ class AttentionCall(NamedTuple):
     def options(self) -> Iterator[Option]:
         mask, padding = self.mask, self.padding
         is_lower_right = self.causal == Causal.LOWER_RIGHT
+        masks_grow = mask and padding and mask.by_query and not mask.by_item
         asked = {
             Option.MASK: self.masks,
             Option.CAUSAL: self.causal,
@@ -106,7 +107,8 @@ class AttentionCall(NamedTuple):
             Option.LOWER_RIGHT: is_lower_right,
             Option.NARROWED_MASK: self.has_wide_mask and self.is_autocast,
             Option.MASK_AND_CAUSAL: self.masks and self.causal,
-            Option.GROWING_MASKS: mask and padding and mask.by_query and not mask.by_item,
+            # torch.nn.MultiheadAttention holds that sum too.
+            Option.GROWING_MASKS: masks_grow and not self.is_block,
             Option.MASK_OF_ONE_KEY: any(not each.by_key for each in self.masks),
             Option.LEARNED_PADDING: padding and padding.needs_grad,
             Option.COMPILED_LOWER_RIGHT: is_lower_right and self.keys is None,

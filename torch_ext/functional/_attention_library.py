@@ -5,8 +5,18 @@ import math
 import torch
 from torch import Tensor
 
+from torch_ext._autocast import autocast_type
+from torch_ext._autograd import needs_grad
 from torch_ext._backends.attention import TABLE, AttentionCall, Causal, Mask, Switches, flash_takes
-from torch_ext._backends.choice import Gpu, as_constants, compiler_redraws_dropout, untraced
+from torch_ext._backends.choice import (
+    OURS,
+    Gpu,
+    as_constants,
+    compiler_redraws_dropout,
+    gpu_of,
+    may_leave,
+    untraced,
+)
 
 # PyTorch's kernels scale the -inf of a causal mask too, in fp32.
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -87,6 +97,36 @@ def _switches() -> tuple[bool, bool, bool]:
 @untraced
 def goes_to_pytorch(op: str, device: torch.device, call: AttentionCall) -> bool:
     return TABLE.decide(op, device, call)
+
+
+def prefers_a_dense_mask(query: Tensor, value: Tensor, padding: Tensor) -> bool:
+    """Whether the default would send this padded call to PyTorch, if it were not causal too.
+
+    A caller that has no promise on memory to keep can then merge the two into one mask.
+    """
+    gpu = gpu_of("scaled_dot_product_attention", query.device)
+    if gpu is None or not may_leave(query, value, padding):
+        return False
+    autocast = autocast_type(query)
+    call = describe_attention(
+        gpu,
+        query.dtype if autocast is None or query.dtype == torch.float64 else autocast,
+        sizes=(*query.shape, *value.shape[2:]),
+        mask=None,
+        padding=padding,
+        causal=Causal.NONE,
+        scale=None,
+        p=0.0,
+        differentiates=needs_grad(query, value),
+        is_autocast=autocast is not None,
+        is_block=False,
+    )
+    return _is_for_pytorch(call)
+
+
+@untraced
+def _is_for_pytorch(call: AttentionCall) -> bool:
+    return TABLE.choose(call).backend != OURS
 
 
 def attend_in_pytorch(

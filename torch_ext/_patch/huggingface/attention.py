@@ -20,6 +20,7 @@ from torch_ext._autocast import autocast_type, widen_mask
 from torch_ext._patch.classes import Verdicts, is_from_transformers
 from torch_ext._patch.huggingface import registries
 from torch_ext.functional import scaled_dot_product_attention, softmax_dropout
+from torch_ext.functional._attention_library import prefers_a_dense_mask
 
 _FUSED, _FUSED_COMPACT, _EAGER = "torch_ext_sdpa", "torch_ext_compact_sdpa", "torch_ext_eager"
 
@@ -31,6 +32,10 @@ class _CausalPadding(NamedTuple):
     """A causal mask with padding, in linear memory. No tensor, so it cannot be taken for one."""
 
     hidden: Tensor  # [batch, keys]
+
+    def dense(self) -> Tensor:
+        """The mask that transformers makes for "sdpa", in which True attends."""
+        return (~self.hidden)[:, None, None].expand(-1, 1, self.hidden.shape[1], -1).tril()
 
 
 def attend(
@@ -53,7 +58,10 @@ def attend(
         if wanted and query.shape[2] > 1:
             causal = True
     elif isinstance(attention_mask, _CausalPadding):
-        padding, causal = attention_mask.hidden, True
+        if prefers_a_dense_mask(query, value, attention_mask.hidden):
+            mask = attention_mask.dense()
+        else:
+            padding, causal = attention_mask.hidden, True
     elif _is_padding(attention_mask, query):
         padding = ~attention_mask[:, 0, 0]
     else:
