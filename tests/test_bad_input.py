@@ -188,3 +188,62 @@ def test_jagged_attention_is_refused():
     x = torch.nested.nested_tensor([torch.ones(3, 8), torch.ones(4, 8)], layout=torch.jagged)
     with refused("query", "nested", "key_padding_mask"):
         functional.scaled_dot_product_attention(x, x, x)
+
+
+@each(BACKWARDS)
+@pytest.mark.parametrize("junk", [None, [1.0]], ids=str)
+def test_backward_argument_that_is_not_a_tensor(op, junk):
+    call, tensors = op("cpu")
+    may_be_none = {"pad_mask", "gamma"} if call is raw.rms_norm_backward else {"pad_mask"}
+    for name in tensors.keys() - (may_be_none if junk is None else set()):
+        with refused(names_of(name), "tensor"):
+            call(**tensors | {name: junk})
+
+
+# A module cannot be given a parameter that is not a tensor.
+@each(cases.without(cases.ALL, "grouped_linear", "self_attention", "encdec_norm_add"))
+def test_forward_argument_that_is_not_a_tensor(op):
+    call, tensors = forward_arguments(op, "cpu")
+    for name in tensors:
+        with refused(f"{names_of(name)}|x|query"):
+            call(**tensors | {name: "text"})
+
+
+def softmax_with(heads=1, p=0.0):
+    return raw.mask_softmax_dropout_forward(False, True, heads, torch.ones(1, 2, 2), None, p)
+
+
+def lstm_with(**changes):
+    state = torch.zeros(1, 1, 1)
+    weights = [torch.zeros(4, 1)] * 2 + [torch.zeros(4)] * 2
+    given = {"input": state, "pre_state": (state, state), "weight_list": weights}
+    return raw.lstm_forward(**given | changes)
+
+
+@pytest.mark.parametrize(
+    ("call", "changes", "mentions"),
+    [
+        (softmax_with, {"heads": 1.5}, ["mask_softmax_dropout_forward", "heads", "integer", 1.5]),
+        (softmax_with, {"p": "high"}, ["p", "number", "high"]),
+        (lstm_with, {"pre_state": None}, ["lstm_forward", "pre_state", "sequence", "None"]),
+        (lstm_with, {"pre_state": (None, None)}, [r"pre_state\[0\]", "tensor", "None"]),
+        (lstm_with, {"num_layers": 2**62 + 1, "dropout_prob": 0.5}, ["weight_list", 4]),
+        (lstm_with, {"is_bidirec": "yes"}, ["is_bidirec", "True or False", "yes"]),
+    ],
+)
+def test_raw_argument_of_another_python_type(call, changes, mentions):
+    with refused(*mentions):
+        call(**changes)
+
+
+@pytest.mark.parametrize("mask", [None, torch.zeros(2, 3, dtype=torch.bool)], ids=["None", "bool"])
+def test_only_a_float_mask_has_a_gradient(mask):
+    arguments = (scores := torch.ones(2, 3), mask, None, 0.0, 1.0, False)
+    _, stats = torch.ops.torch_ext.softmax_dropout_forward(*arguments)
+    with refused("mask", "float", "None" if mask is None else "bool"):
+        torch.ops.torch_ext.softmax_dropout_backward(scores, stats, *arguments, True)
+
+
+def test_none_as_an_ops_first_tensor():
+    with refused("input", "None"):
+        torch.ops.torch_ext.swiglu_forward(None, torch.ones(1))

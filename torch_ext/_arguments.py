@@ -42,8 +42,17 @@ def as_indices(op: str, name: str, values: Indices) -> Tensor:
         ) from None
 
 
-def as_number(value: Tensor | float, dtype: torch.dtype | None = None) -> Tensor:
-    return value if isinstance(value, Tensor) else torch.tensor(value, device="cpu", dtype=dtype)
+def as_number(
+    op: str, name: str, value: Tensor | float, dtype: torch.dtype | None = None
+) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    try:
+        return torch.tensor(value, device="cpu", dtype=dtype)
+    except (TypeError, ValueError, RuntimeError):
+        raise ArgumentTypeError(
+            f"{op}: {name} must be a tensor or a number, but is {reprlib.repr(value)}"
+        ) from None
 
 
 def as_float(value: MaybeFloat) -> MaybeFloat:

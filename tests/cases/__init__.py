@@ -63,5 +63,5 @@ def only(*names):
     return {name: ALL[name] for name in names}
 
 
-def without(table, prefix):
-    return {name: op for name, op in table.items() if not name.startswith(prefix)}
+def without(table, *prefixes):
+    return {name: op for name, op in table.items() if not name.startswith(prefixes)}

@@ -67,7 +67,7 @@ class BlockInputs(NamedTuple):
 _INPUTS = len(BlockInputs._fields)
 
 
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _shape_of(tensor: Tensor) -> Tensor:
     """Zeros that take no memory. They stay in the graph, so that a double backward is noticed."""
     return tensor[:0].sum(dtype=tensor.dtype).expand(tensor.shape)

@@ -3,7 +3,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import as_number, wide_type
+from torch_ext._arguments import as_number, check_optional_tensors, check_tensors, wide_type
 from torch_ext._autocast import autocast_type, cast
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative
 from torch_ext._code_formats import CodeType, storage_type
@@ -53,6 +53,8 @@ def rms_norm(
     eps: float | None = None,
 ) -> Tensor:
     """`torch.nn.functional.rms_norm`. The weight may have any float type."""
+    check_tensors("rms_norm", input=input)
+    check_optional_tensors("rms_norm", weight=weight)
     if _AUTOCASTS_TO_FP32 and input.device.type in _AUTOCASTS_TO_FP32 and autocast_type(input):
         input = cast(input, torch.float32)
     if weight is not None and weight.dtype != input.dtype and weight.is_floating_point():
@@ -67,6 +69,7 @@ def rms_norm(
 
 def rms_norm_forward(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns `(y, rstd)`, normalised over gamma's dimensions. Only `y` is differentiable."""
+    check_tensors("rms_norm_forward", x=x, gamma=gamma)
     y, rstd = _rms_norm(x, gamma, None, eps)
     return y, rstd
 
@@ -87,13 +90,14 @@ def rms_norm_backward_quant(
 
     With `div_mode=False` the scale multiplies. `dgamma` is fp32.
     """
+    check_tensors("rms_norm_backward_quant", dy=dy, x=x, rstd=rstd, gamma=gamma)
     dx, dgamma = ops.rms_norm_backward_quant.default(
         dy,
         x,
         rstd,
         gamma,
-        as_number(scale_x, torch.float64),
-        None if offset_x is None else as_number(offset_x),
+        as_number("rms_norm_backward_quant", "scale_x", scale_x, torch.float64),
+        None if offset_x is None else as_number("rms_norm_backward_quant", "offset_x", offset_x),
         div_mode is None or div_mode,
         storage_type("rms_norm_backward_quant", "dst_type", dst_type),
     )
@@ -105,6 +109,7 @@ def rms_norm_backward_quant_rowwise(
     dy: Tensor, x: Tensor, rstd: Tensor, gamma: Tensor, *, dst_type: CodeType = torch.int8
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns `(dx, dgamma, scale)`. Each row's scale takes its largest value to the type's."""
+    check_tensors("rms_norm_backward_quant_rowwise", dy=dy, x=x, rstd=rstd, gamma=gamma)
     storage = storage_type("rms_norm_backward_quant_rowwise", "dst_type", dst_type)
     dx, dgamma, scale = ops.rms_norm_backward_quant_rowwise.default(dy, x, rstd, gamma, storage)
     return dx, dgamma, scale
@@ -124,6 +129,7 @@ def dequantize(
 
     uint8 codes need `src_type=torch_ext.hifloat8`.
     """
+    check_tensors("dequantize", codes=codes)
     if src_type is None and codes.dtype == torch.uint8:
         raise TypeError(
             "dequantize: codes of torch.uint8 need src_type, such as torch_ext.hifloat8, "
@@ -136,8 +142,8 @@ def dequantize(
         )
     values: Tensor = ops.dequantize.default(
         codes,
-        as_number(scale, torch.float64),
-        None if offset is None else as_number(offset),
+        as_number("dequantize", "scale", scale, torch.float64),
+        None if offset is None else as_number("dequantize", "offset", offset),
         div_mode is None or div_mode,
         dtype,
     )

@@ -1,7 +1,13 @@
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import as_float, as_scale, dropout_keys
+from torch_ext._arguments import (
+    as_float,
+    as_scale,
+    check_optional_tensors,
+    check_tensors,
+    dropout_keys,
+)
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative, scatter
 from torch_ext._extension import ops
 
@@ -50,6 +56,8 @@ def softmax_dropout(
     `mask` has the scores' rank and broadcasts: bool or uint8 hides, and a float is added. A row
     with nothing visible gives zeros.
     """
+    check_tensors("softmax_dropout", scores=scores)
+    check_optional_tensors("softmax_dropout", mask=mask)
     scale, p = as_scale("softmax_dropout", scale), as_float(p)
     key = dropout_keys(scores, p, training)
     out: Tensor = _softmax_dropout(scores, mask, key, p, scale, is_causal)

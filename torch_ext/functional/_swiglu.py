@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from torch_ext._arguments import check_tensors
 from torch_ext._autocast import autocast_type
 from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
@@ -41,6 +42,7 @@ def swiglu(input: Tensor, *, gate: Tensor, out: Tensor | None = None) -> Tensor:
 
     `out` may be exactly `input` or `gate`, and cannot be given when a gradient is needed.
     """
+    check_tensors("swiglu", input=input, gate=gate)
     if input.dtype != gate.dtype and autocast_type(input) is not None:
         wider = torch.promote_types(input.dtype, gate.dtype)
         input, gate = input.to(wider), gate.to(wider)
@@ -51,6 +53,7 @@ def swiglu(input: Tensor, *, gate: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def swiglu_into(out: Tensor, input: Tensor, gate: Tensor) -> Tensor:
+    check_tensors("swiglu", out=out)
     if needs_grad(input, gate, out):
         raise RuntimeError(
             "swiglu: out cannot be given when input, gate or out requires a gradient. "
@@ -62,5 +65,6 @@ def swiglu_into(out: Tensor, input: Tensor, gate: Tensor) -> Tensor:
 
 def swiglu_packed(x: Tensor) -> Tensor:
     """SwiGLU of the halves of `x`, `[..., 2H]` with the gate first. The result is `[..., H]`."""
+    check_tensors("swiglu_packed", x=x)
     result: Tensor = _swiglu_packed(x)
     return result

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
+from torch_ext._arguments import check_optional_tensors
 from torch_ext._extension import bindings
 
 # Callers pass Python scalars and 0-dim tensors alike.
@@ -14,13 +15,14 @@ _Count = int | Tensor
 _Rate = float | Tensor | None
 
 
-def _given(pad_mask: Tensor | None) -> Tensor | None:
+def _given(op: str, pad_mask: Tensor | None) -> Tensor | None:
     """Apex's callers pass `torch.tensor([])` for no mask."""
+    check_optional_tensors(op, pad_mask=pad_mask)
     return None if pad_mask is None or pad_mask.shape == (0,) else pad_mask
 
 
 def _mask(op: str, use_mask: _Flag, pad_mask: Tensor | None) -> Tensor | None:
-    if use_mask and _given(pad_mask) is None:
+    if use_mask and _given(op, pad_mask) is None:
         raise ValueError(f"{op}: with use_mask, pad_mask must be a mask, but is {pad_mask}")
     return pad_mask if use_mask else None
 
@@ -120,7 +122,7 @@ def _forward(name: str, tensors: str, results: str, is_additive: bool = False) -
 def _backward(name: str, tensors: str, gradients_of: str) -> _EntryPoint:
     def run(given: dict[str, Any]) -> dict[str, Tensor]:
         heads, p = given.pop("heads"), given.pop("p")
-        given["pad_mask"] = _given(given.get("pad_mask"))
+        given["pad_mask"] = _given(name, given.get("pad_mask"))
         gradients = bindings.block_backward(name, given, "bqkv" in gradients_of, heads, p or 0.0)
         return {f"d{input}": gradient for input, gradient in gradients.items()}
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import Indices, as_indices
+from torch_ext._arguments import Indices, as_indices, check_optional_tensors, check_tensors
 from torch_ext._code_formats import CodeType
 from torch_ext._extension import bindings, ops
 from torch_ext.functional._rms_norm import rms_norm_backward_quant
@@ -74,6 +74,7 @@ def lstm_backward(
 @torch.no_grad()
 def rms_norm_forward(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     """Returns `(y, rstd)`; `rstd` has trailing ones."""
+    check_tensors("rms_norm_forward", x=x, gamma=gamma)
     y, rstd = ops.rms_norm_forward.default(x, gamma, None, eps)
     return y, rstd
 
@@ -81,6 +82,8 @@ def rms_norm_forward(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tens
 @torch.no_grad()
 def rms_norm_backward(dy: Tensor, x: Tensor, rstd: Tensor, gamma: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `(dx, dgamma)`; `dgamma` is fp32."""
+    check_tensors("rms_norm_backward", dy=dy, x=x, rstd=rstd)
+    check_optional_tensors("rms_norm_backward", gamma=gamma)
     dx, dgamma = ops.rms_norm_backward.default(dy, x, rstd, gamma)
     return dx, dgamma
 
@@ -115,6 +118,7 @@ def npu_groupmatmul_add_fp32(x: Tensor, weight: Tensor, group_list: Indices, gra
 
 def swiglu_forward(input: Tensor, gate: Tensor, out: Tensor | None = None) -> Tensor:
     """`input * silu(gate)`."""
+    check_tensors("swiglu_forward", input=input, gate=gate)
     if out is not None:
         return swiglu_into(out, input, gate)
     with torch.no_grad():
@@ -125,5 +129,6 @@ def swiglu_forward(input: Tensor, gate: Tensor, out: Tensor | None = None) -> Te
 @torch.no_grad()
 def swiglu_backward(grad_out: Tensor, input: Tensor, gate: Tensor) -> tuple[Tensor, Tensor]:
     """Returns `(grad_input, grad_gate)`."""
+    check_tensors("swiglu_backward", grad_out=grad_out, input=input, gate=gate)
     grad_input, grad_gate = ops.swiglu_backward.default(grad_out, input, gate)
     return grad_input, grad_gate
