@@ -87,6 +87,17 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _replace_a_worker_whose_gpu_failed():
+    """After a fault in a kernel all later CUDA calls fail too. xdist starts a new worker."""
+    yield
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except torch.AcceleratorError:
+            os._exit(1)
+
+
 @pytest.fixture
 def large(pytestconfig, tmp_path_factory):
     """For a test that takes tens of gigabytes on a GPU. Workers share it, so they take turns."""
