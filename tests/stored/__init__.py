@@ -1,0 +1,1 @@
+"""Files that released versions wrote, and the tests that they still open."""
