@@ -66,7 +66,7 @@ install-check: $(VENV) ## Install from the sdist, a wheel and a git URL, and tra
 	$(VENV_PYTHON) tools/install_check.py $(ARGS)
 
 CXX_FILES = $(shell find csrc tests -regextype egrep -regex '.*\.(h|cpp|cu|cuh)')
-TORCH_FREE = $(wildcard csrc/kernels/*.h) \
+TORCH_FREE = $(wildcard csrc/params/*.h) \
              $(filter-out tests/simulator/csrc/torch/%,$(wildcard tests/simulator/csrc/*/*.cpp))
 NEEDS_CUDA_HEADERS = $(if $(NVCC),,tests/simulator/csrc/runtime/%)
 

@@ -24,7 +24,7 @@ COMPILING = (
     *("step_encoder", "attention_block", "step_experts", "attention"),
     *("softmax_dropout", "rms_norm", "rms_norm_backward_quant", "swiglu"),
 )
-REHEARSED = ["tests/test_rms_norm.py", "tests/test_grouped_kernels.py"]
+REHEARSED = ["tests/norm/test_rms_norm.py", "tests/grouped/test_kernels.py"]
 # Each has a CUDA context of its own.
 MOST_PROCESSES = min(CORES, 12)
 PRINT_CAPABILITY = "import torch; print(*torch.cuda.get_device_capability(), sep='.')"

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch_ext._extension import ops
 from torch_ext._late_imports import when_imported
-from torch_ext.functional._attention_ops import BlockInputs
+from torch_ext._ops.attention.autograd import BlockInputs
 
 Shape = Sequence[int]
 

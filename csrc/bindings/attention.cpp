@@ -1,7 +1,7 @@
 // Apex's entry points. torch_ext.raw spells out their sixteen argument lists, and hands the tensors
 // over by the names that Apex gave them.
 #include "bindings/bindings.h"
-#include "ops/attention_block.h"
+#include "ops/attention/block.h"
 
 namespace torch_ext::bindings {
 namespace {

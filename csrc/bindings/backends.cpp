@@ -3,10 +3,10 @@
 #include <ATen/ops/empty.h>
 
 #include "bindings/bindings.h"
-#include "ops/attention_block.h"
-#include "ops/lstm.h"
-#include "ops/lstm_persistent.h"
-#include "ops/tensor_cores.h"
+#include "ops/attention/block.h"
+#include "ops/common/tensor_cores.h"
+#include "ops/lstm/lstm.h"
+#include "ops/lstm/persistent.h"
 
 namespace torch_ext::bindings {
 namespace {

@@ -9,7 +9,7 @@
 #include <map>
 #include <tuple>
 
-#include "ops/data.h"
+#include "ops/common/data.h"
 
 namespace torch_ext::bindings {
 

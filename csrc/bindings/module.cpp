@@ -1,8 +1,8 @@
 // The extension module, with the entry points of Paddle's LSTM and MindSpeed's grouped matmul-add.
 // Loading it also registers every op under torch.ops.torch_ext.
 #include "bindings/bindings.h"
-#include "ops/grouped_matmul.h"
-#include "ops/lstm.h"
+#include "ops/grouped/grouped_matmul.h"
+#include "ops/lstm/lstm.h"
 
 namespace torch_ext::bindings {
 namespace {

@@ -80,7 +80,7 @@ def _product_objects():
     """All but the one that knows about devices. An object whose source is gone is left out."""
     for source in sorted((ROOT / "csrc").glob("*/**/*.c[pu]*")):
         name = source.relative_to(ROOT).with_suffix(".o")
-        is_wanted = source.suffix in (".cpp", ".cu") and name != Path("csrc/ops/device.o")
+        is_wanted = source.suffix in (".cpp", ".cu") and name != Path("csrc/ops/common/device.o")
         if is_wanted and (PRODUCT_OBJECTS / name).exists():
             yield PRODUCT_OBJECTS / name
 

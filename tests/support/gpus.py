@@ -55,7 +55,7 @@ def _planner():
     compiler = [os.environ.get("CXX", "c++"), "-std=c++20", "-shared", "-fPIC", "-Icsrc"]
     with tempfile.TemporaryDirectory() as folder:
         library = os.path.join(folder, "plan.so")
-        subprocess.run([*compiler, "tests/lstm_plan.cpp", "-o", library], cwd=ROOT, check=True)
+        subprocess.run([*compiler, "tests/lstm/plan.cpp", "-o", library], cwd=ROOT, check=True)
         function = ctypes.CDLL(library).plan
     function.restype = ctypes.c_bool
     return function

@@ -6,7 +6,7 @@ from typing import Any, SupportsIndex
 from torch.nn import Module
 from torch.nn.utils import parametrize
 
-from torch_ext._arguments import FLOAT_TYPES
+from torch_ext._ops.common.arguments import FLOAT_TYPES
 
 # By a module's id: None if it runs our op, and otherwise why it does not.
 Verdicts = dict[int, str | None]

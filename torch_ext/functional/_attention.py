@@ -5,25 +5,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import (
+from torch_ext._extension import bindings
+from torch_ext._ops.attention.autograd import attention_op
+from torch_ext._ops.attention.backends import Causal
+from torch_ext._ops.attention.library import (
+    attend_in_pytorch,
+    describe_attention,
+    goes_to_pytorch,
+)
+from torch_ext._ops.common.arguments import (
     as_float,
     as_scale,
     check_optional_tensors,
     check_tensors,
     dropout_keys,
 )
-from torch_ext._autocast import autocast_type, cast, widen_mask
-from torch_ext._autograd import needs_grad
-from torch_ext._backends.attention import Causal
-from torch_ext._backends.choice import gpu_of, may_leave
-from torch_ext._errors import ShapeError
-from torch_ext._extension import bindings
-from torch_ext.functional._attention_library import (
-    attend_in_pytorch,
-    describe_attention,
-    goes_to_pytorch,
-)
-from torch_ext.functional._attention_ops import attention_op
+from torch_ext._ops.common.autocast import autocast_type, cast, widen_mask
+from torch_ext._ops.common.autograd import needs_grad
+from torch_ext._ops.common.backends import gpu_of, may_leave
+from torch_ext._ops.common.errors import ShapeError
 
 _OP = "scaled_dot_product_attention"
 

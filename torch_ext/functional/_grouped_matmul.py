@@ -3,12 +3,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import Indices, as_indices, check_tensors
-from torch_ext._autocast import autocast_type, cast
-from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
-from torch_ext.functional._grouped_library import overload_for, uses_grouped_mm
-from torch_ext.functional._main_grad import add_to_main_grad
+from torch_ext._ops.common.arguments import Indices, as_indices, check_tensors
+from torch_ext._ops.common.autocast import autocast_type, cast
+from torch_ext._ops.common.autograd import (
+    Context,
+    Gradients,
+    define_function,
+    final_derivative,
+    needs_grad,
+)
+from torch_ext._ops.grouped.library import overload_for, uses_grouped_mm
+from torch_ext._ops.grouped.main_grad import add_to_main_grad
 
 
 class _GroupedMatmul(torch.autograd.Function):

@@ -5,13 +5,19 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_padded_sequence, pad_packed_sequence
 
-from torch_ext._arguments import Indices, as_indices, check_tensors, dropout_keys, wide_type
-from torch_ext._autocast import autocast_type, cast
-from torch_ext._errors import ArgumentTypeError, ShapeError
 from torch_ext._extension import bindings
-from torch_ext.functional._lstm_compiled import run_compiled
-from torch_ext.functional._lstm_library import goes_to_library, run_in_library
-from torch_ext.functional._lstm_ops import LstmArguments, lstm_op
+from torch_ext._ops.common.arguments import (
+    Indices,
+    as_indices,
+    check_tensors,
+    dropout_keys,
+    wide_type,
+)
+from torch_ext._ops.common.autocast import autocast_type, cast
+from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
+from torch_ext._ops.lstm.autograd import LstmArguments, lstm_op
+from torch_ext._ops.lstm.compiled import run_compiled
+from torch_ext._ops.lstm.library import goes_to_library, run_in_library
 
 State = tuple[Tensor, Tensor]
 

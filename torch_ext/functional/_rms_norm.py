@@ -3,11 +3,16 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import as_number, check_optional_tensors, check_tensors, wide_type
-from torch_ext._autocast import autocast_type, cast
-from torch_ext._autograd import Context, Gradients, define_function, final_derivative
 from torch_ext._code_formats import CodeType, storage_type
 from torch_ext._extension import ops
+from torch_ext._ops.common.arguments import (
+    as_number,
+    check_optional_tensors,
+    check_tensors,
+    wide_type,
+)
+from torch_ext._ops.common.autocast import autocast_type, cast
+from torch_ext._ops.common.autograd import Context, Gradients, define_function, final_derivative
 
 # The devices on which this version of PyTorch runs its own rms_norm in fp32 under autocast.
 _AUTOCASTS_TO_FP32 = {

@@ -1,15 +1,21 @@
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import (
+from torch_ext._extension import ops
+from torch_ext._ops.common.arguments import (
     as_float,
     as_scale,
     check_optional_tensors,
     check_tensors,
     dropout_keys,
 )
-from torch_ext._autograd import Context, Gradients, define_function, final_derivative, scatter
-from torch_ext._extension import ops
+from torch_ext._ops.common.autograd import (
+    Context,
+    Gradients,
+    define_function,
+    final_derivative,
+    scatter,
+)
 
 _forward = ops.softmax_dropout_forward.default  # Looked up once: a tiny call would notice.
 

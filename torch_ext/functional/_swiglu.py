@@ -1,10 +1,16 @@
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import check_tensors
-from torch_ext._autocast import autocast_type
-from torch_ext._autograd import Context, Gradients, define_function, final_derivative, needs_grad
 from torch_ext._extension import ops
+from torch_ext._ops.common.arguments import check_tensors
+from torch_ext._ops.common.autocast import autocast_type
+from torch_ext._ops.common.autograd import (
+    Context,
+    Gradients,
+    define_function,
+    final_derivative,
+    needs_grad,
+)
 
 
 class _Swiglu(torch.autograd.Function):

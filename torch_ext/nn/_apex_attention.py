@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ext._arguments import check_optional_tensors, check_tensors
-from torch_ext.functional._attention_block import attention_block
-from torch_ext.functional._attention_ops import BlockInputs
+from torch_ext._ops.attention.autograd import BlockInputs
+from torch_ext._ops.attention.block import attention_block
+from torch_ext._ops.common.arguments import check_optional_tensors, check_tensors
 
 # `impl` chooses how the norm's parameters are spelled, and nothing else.
 _NORM_NAMES = {

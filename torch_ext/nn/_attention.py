@@ -4,12 +4,12 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
-from torch_ext._arguments import check_optional_tensors, check_tensors
-from torch_ext._autocast import autocast_type, widen_mask
-from torch_ext._errors import ArgumentTypeError, ShapeError
+from torch_ext._ops.attention.autograd import BlockInputs
+from torch_ext._ops.attention.block import attention_block
+from torch_ext._ops.common.arguments import check_optional_tensors, check_tensors
+from torch_ext._ops.common.autocast import autocast_type, widen_mask
+from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
 from torch_ext.functional import scaled_dot_product_attention, softmax_dropout
-from torch_ext.functional._attention_block import attention_block
-from torch_ext.functional._attention_ops import BlockInputs
 
 _OP = "MultiheadAttention"
 

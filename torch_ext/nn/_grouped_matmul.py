@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ext._arguments import Indices
+from torch_ext._ops.common.arguments import Indices
 from torch_ext.functional._grouped_matmul import grouped_linear
 
 

@@ -5,9 +5,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from torch_ext._arguments import Indices, as_indices, check_tensors
-from torch_ext._autocast import autocast_type
-from torch_ext._errors import ArgumentTypeError, ShapeError
+from torch_ext._ops.common.arguments import Indices, as_indices, check_tensors
+from torch_ext._ops.common.autocast import autocast_type
+from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
 from torch_ext.functional._lstm import State, check_state, lstm, packed_lstm
 
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torch_ext._arguments import check_optional_tensors
 from torch_ext._extension import bindings
+from torch_ext._ops.common.arguments import check_optional_tensors
 
 # Callers pass Python scalars and 0-dim tensors alike.
 _Flag = bool | Tensor | None

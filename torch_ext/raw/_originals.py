@@ -5,9 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from torch_ext._arguments import Indices, as_indices, check_optional_tensors, check_tensors
 from torch_ext._code_formats import CodeType
 from torch_ext._extension import bindings, ops
+from torch_ext._ops.common.arguments import (
+    Indices,
+    as_indices,
+    check_optional_tensors,
+    check_tensors,
+)
 from torch_ext.functional._rms_norm import rms_norm_backward_quant
 from torch_ext.functional._swiglu import swiglu_into
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "cuda/attention/tiles.cuh"
-#include "cuda/dropout.cuh"
+#include "cuda/common/dropout.cuh"
 
 namespace torch_ext::cuda::attention {
 

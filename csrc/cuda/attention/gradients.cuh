@@ -6,8 +6,8 @@
 
 #include "cuda/attention/dropout.cuh"
 #include "cuda/attention/masks.cuh"
+#include "cuda/common/tile.cuh"
 #include "cuda/ptx/global.cuh"
-#include "cuda/tile.cuh"
 
 namespace torch_ext::cuda::attention {
 

@@ -1,8 +1,8 @@
 // The kernels of fused attention, each in a file of its own.
 #pragma once
 
-#include "cuda/tensor_core_launch.cuh"
-#include "kernels/attention.h"
+#include "cuda/common/tensor_core_launch.cuh"
+#include "params/attention.h"
 
 namespace torch_ext::cuda::attention {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/attention/tiles.cuh"
-#include "cuda/math.cuh"
+#include "cuda/common/math.cuh"
 #include "cuda/ptx/global.cuh"
 #include "cuda/ptx/logic.cuh"
 #include "cuda/ptx/wgmma.cuh"

@@ -4,7 +4,7 @@
 #include "cuda/attention/dropout.cuh"
 #include "cuda/attention/masks.cuh"
 #include "cuda/attention/remainder.cuh"
-#include "kernels/softmax_dropout.h"
+#include "params/softmax.h"
 
 namespace torch_ext::cuda::attention {
 

@@ -8,7 +8,7 @@
 // next seven. That last bit tells whether the element was rounded up or down.
 #pragma once
 
-#include "cuda/fragment.cuh"
+#include "cuda/common/fragment.cuh"
 
 namespace torch_ext::cuda::attention {
 

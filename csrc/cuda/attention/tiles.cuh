@@ -1,8 +1,8 @@
 // Which tiles of the scores a block works on, and which of those it can skip.
 #pragma once
 
-#include "cuda/fragment.cuh"
-#include "kernels/attention.h"
+#include "cuda/common/fragment.cuh"
+#include "params/attention.h"
 
 namespace torch_ext::cuda::attention {
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/attention/tiles.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace torch_ext::cuda::attention {
 

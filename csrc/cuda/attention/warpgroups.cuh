@@ -5,8 +5,8 @@
 #pragma once
 
 #include "cuda/attention/tiles.cuh"
-#include "cuda/pipeline.cuh"
-#include "cuda/tile.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/common/tile.cuh"
 
 namespace torch_ext::cuda::attention {
 

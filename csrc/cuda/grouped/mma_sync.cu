@@ -6,7 +6,7 @@
 // they fit, so that one multiplies while the other writes.
 //
 // A step reads 32 KB, mostly from L2. Each element of the result is written, or added to, once.
-#include "cuda/grouped/sums.cuh"
+#include "cuda/grouped/epilogue.cuh"
 
 #ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS
 #define TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS 128  // sweep: 256

@@ -3,10 +3,10 @@
 // One block, a warp for each group. It reads the ends and writes 20 bytes for a strip. Assertions
 // stand here because a call would serialise the product's wgmma, and because they must stop every
 // block of the product from writing.
-#include "cuda/check.cuh"
-#include "cuda/dispatch.cuh"
-#include "cuda/fragment.cuh"
-#include "kernels/grouped_matmul.h"
+#include "cuda/common/check.cuh"
+#include "cuda/common/dispatch.cuh"
+#include "cuda/common/fragment.cuh"
+#include "params/grouped.h"
 
 namespace torch_ext::cuda {
 namespace {

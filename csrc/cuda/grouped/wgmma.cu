@@ -6,8 +6,8 @@
 // never reach the multiprocessor.
 //
 // A step reads 40 KB, mostly from L2. Each element of the result is written, or added to, once.
-#include "cuda/grouped/sums.cuh"
-#include "cuda/pipeline.cuh"
+#include "cuda/common/pipeline.cuh"
+#include "cuda/grouped/epilogue.cuh"
 
 #ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_COLS
 #define TORCH_EXT_TUNE_GROUPED_MATMUL_COLS 192  // sweep: 128

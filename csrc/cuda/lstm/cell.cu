@@ -4,7 +4,7 @@
 // of their gates or gradient, so that whatever lies there reaches no result.
 #include "cuda/lstm/cell.cuh"
 
-#include "cuda/elementwise.cuh"
+#include "cuda/common/elementwise.cuh"
 
 namespace torch_ext::cuda {
 

@@ -1,9 +1,9 @@
 // One hidden unit's step: c' = f * c + i * g and h' = o * tanh(c'), and its derivative.
 #pragma once
 
-#include "cuda/check.cuh"
-#include "cuda/math.cuh"
-#include "kernels/lstm.h"
+#include "cuda/common/check.cuh"
+#include "cuda/common/math.cuh"
+#include "params/lstm.h"
 
 namespace torch_ext::cuda {
 

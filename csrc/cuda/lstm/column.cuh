@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/lstm_persistent.h"
+#include "params/lstm_persistent.h"
 
 namespace torch_ext::cuda {
 

@@ -11,11 +11,11 @@
 // A block reads its share of W_hh once. For each cell and step, forward reads 16 bytes and writes
 // 24, or 2 without a history; backward reads 22 and writes 8. Besides, each block of a team reads
 // the whole message from L2: 2 bytes a cell in forward, and 8 in backward.
-#include "kernels/lstm_persistent.h"
+#include "params/lstm_persistent.h"
 
+#include "cuda/common/tensor_core_launch.cuh"
 #include "cuda/lstm/product.cuh"
 #include "cuda/ptx/prefetch.cuh"
-#include "cuda/tensor_core_launch.cuh"
 
 // How many steps before their loads a cell's inputs are asked into L2; 0 for never.
 #ifndef TORCH_EXT_TUNE_LSTM_PREFETCH_STEPS

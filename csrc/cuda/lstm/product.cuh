@@ -13,7 +13,7 @@
 #pragma once
 
 #include "cuda/lstm/column.cuh"
-#include "cuda/lstm/team.cuh"
+#include "cuda/lstm/cta_group.cuh"
 #include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/shared.cuh"
 

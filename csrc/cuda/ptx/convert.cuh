@@ -1,7 +1,7 @@
 // Saturating conversions to 8 bits, to nearest even. Each packs two codes, `low` in the low byte.
 #pragma once
 
-#include "kernels/quantise.h"
+#include "params/quantise.h"
 
 namespace torch_ext::cuda::ptx {
 

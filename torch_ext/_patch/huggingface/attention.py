@@ -16,11 +16,11 @@ from torch.nn import Module
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from torch_ext._autocast import autocast_type, widen_mask
+from torch_ext._ops.attention.library import prefers_a_dense_mask
+from torch_ext._ops.common.autocast import autocast_type, widen_mask
 from torch_ext._patch.classes import Verdicts, is_from_transformers
 from torch_ext._patch.huggingface import registries
 from torch_ext.functional import scaled_dot_product_attention, softmax_dropout
-from torch_ext.functional._attention_library import prefers_a_dense_mask
 
 _FUSED, _FUSED_COMPACT, _EAGER = "torch_ext_sdpa", "torch_ext_compact_sdpa", "torch_ext_eager"
 

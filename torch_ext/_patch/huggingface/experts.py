@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.integrations import moe
 
-from torch_ext._autocast import autocast_type
+from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._patch.classes import Verdicts, is_from_transformers, refuse_weights
 from torch_ext._patch.huggingface import registries
 from torch_ext._patch.huggingface.layers import refuse_activation

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.activations import ACT2CLS
 
-from torch_ext._arguments import wide_type
+from torch_ext._ops.common.arguments import wide_type
 from torch_ext._patch.classes import Verdicts, adopt
 from torch_ext.functional import rms_norm_forward, swiglu, swiglu_packed
 

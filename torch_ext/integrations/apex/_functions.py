@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
+from torch_ext._ops.attention.autograd import BlockInputs
+from torch_ext._ops.attention.block import attention_block
 from torch_ext.functional import softmax_dropout
-from torch_ext.functional._attention_block import attention_block
-from torch_ext.functional._attention_ops import BlockInputs
 
 _Mask = Tensor | None
 

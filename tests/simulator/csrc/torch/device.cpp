@@ -1,5 +1,5 @@
-// Takes the place of the product's csrc/ops/device.cpp.
-#include "ops/device.h"
+// Takes the place of the product's csrc/ops/common/device.cpp.
+#include "ops/common/device.h"
 
 #include <c10/util/Exception.h>
 

@@ -1,0 +1,134 @@
+// Dropout decisions, and dropout-add.
+#include "cpu/common/dropout.h"
+
+#include "cpu/common/launch.h"
+#include "cpu/common/vector.h"
+
+namespace torch_ext::cpu {
+namespace {
+
+// Decisions are made this many at a time, so a buffer of them is rounded up to it.
+constexpr int64_t kBatch = 8 * Dropout::kPatch;
+
+#ifdef CPU_CAPABILITY_AVX2
+
+// A register holds two Philox states, word by word as memory wants them. One multiplication then
+// serves both products of both, and a shuffle puts their halves where the next round needs them.
+void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
+  constexpr int kRegisters = kBatch / sizeof(__m256i);
+  const auto key = static_cast<uint64_t>(*dropout.key);
+  const auto in_even_words = [](uint32_t first, uint32_t third) {
+    return _mm256_setr_epi64x(first, third, first, third);
+  };
+  const __m256i multipliers = in_even_words(philox::kMultiplier0, philox::kMultiplier1);
+  const __m256i key_step = in_even_words(philox::kKeyStep0, philox::kKeyStep1);
+
+  for (int64_t done = 0; done < segment.count; done += kBatch) {
+    const int64_t patch = (segment.first + done) / Dropout::kPatch;
+    __m256i states[kRegisters];
+    for (int64_t i = 0; i < kRegisters; ++i) {
+      states[i] = _mm256_setr_epi64x(patch + 2 * i, segment.row, patch + 2 * i + 1, segment.row);
+    }
+    __m256i round_key = in_even_words(key, key >> 32);
+    for (int round = 0; round < philox::kRounds; ++round) {
+      for (__m256i& state : states) {
+        const __m256i products = _mm256_shuffle_epi32(_mm256_mul_epu32(state, multipliers), 0x1B);
+        state = products ^ (_mm256_srli_epi64(state, 32) ^ round_key);
+      }
+      round_key = _mm256_add_epi32(round_key, key_step);
+    }
+    for (int64_t i = 0; i < 2 * kRegisters; ++i) {
+      const __m128i bytes = i % 2 == 0 ? _mm256_castsi256_si128(states[i / 2])
+                                       : _mm256_extracti128_si256(states[i / 2], 1);
+      const uint32_t threshold = dropout.threshold(key, segment.row, patch + i);
+      const __m128i raised = _mm_max_epu8(bytes, _mm_set1_epi8(static_cast<char>(threshold)));
+      const __m128i kept = _mm_cmpeq_epi8(raised, bytes) & _mm_set1_epi8(threshold < 256 ? 1 : 0);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(flags + done + i * Dropout::kPatch), kept);
+    }
+  }
+}
+
+#else
+
+void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
+  const auto key = static_cast<uint64_t>(*dropout.key);
+  for (int64_t done = 0; done < segment.count; done += Dropout::kPatch) {
+    const int64_t patch = (segment.first + done) / Dropout::kPatch;
+    const philox::Bits bits = philox::generate(key, segment.row, patch);
+    const uint32_t threshold = dropout.threshold(key, segment.row, patch);
+    for (int i = 0; i < Dropout::kPatch; ++i) {
+      flags[done + i] = (bits.words[i / 4] >> (i % 4 * 8) & 0xFF) >= threshold;
+    }
+  }
+}
+
+#endif
+
+void read_flags(const ConstRows& stored, Segment segment, uint8_t* flags) {
+  const int64_t stride = stored.col_stride;
+  const uint8_t* source = stored.row<const uint8_t>(segment.row) + segment.first * stride;
+  for (int64_t i = 0; i < segment.count; ++i) flags[i] = source[i * stride] != 0;
+}
+
+template <class W>
+void dropout_add(const DropoutAdd& params, const Segments& segments) {
+  static_assert(Segments::kCapacity % Dropout::kPatch == 0);
+  Reader<W> read_input(params.input, segments.capacity());
+  Reader<W> read_residual(params.residual, segments.capacity());
+  DropoutFactors<W> draw(params.dropout, segments.capacity());
+  Writer<W> write(params.out, segments.capacity());
+  for (const Segment segment : segments) {
+    const W *input = read_input(segment), *residual = read_residual(segment);
+    const W* factors = draw(segment);
+    draw.store_flags(params.keep, segment);
+    write(segment, [&](W* out) {
+      for_each_vector<W>(segment.count, [=](auto at) {
+        const Vec<W> dropped = at.load(input) * at.load(factors);
+        at.store(out, residual != nullptr ? dropped + at.load(residual) : dropped);
+      });
+    });
+  }
+}
+
+}  // namespace
+
+template <class W>
+DropoutFactors<W>::DropoutFactors(const Dropout& dropout, int64_t capacity)
+    : dropout_(dropout), flags_(buffer<uint8_t>(capacity + kBatch)), factors_(buffer<W>(capacity)) {
+  if (dropout) return;
+  std::fill_n(flags_.get(), capacity, 1);
+  std::fill_n(factors_.get(), capacity, static_cast<W>(dropout.keep_scale));
+}
+
+template <class W>
+const W* DropoutFactors<W>::operator()(Segment segment) {
+  uint8_t* __restrict flags = flags_.get();
+  W* __restrict factors = factors_.get();
+  if (!dropout_) return factors;
+  if (dropout_.stored) {
+    read_flags(dropout_.stored, segment, flags);
+  } else {
+    draw_flags(dropout_, {dropout_.first_row + segment.row, segment.first, segment.count}, flags);
+  }
+  const auto scale = static_cast<W>(dropout_.keep_scale);
+  for (int64_t i = 0; i < segment.count; ++i) factors[i] = flags[i] * scale;
+  return factors;
+}
+
+template <class W>
+void DropoutFactors<W>::store_flags(const Rows& keep, Segment segment) const {
+  if (keep)
+    std::copy_n(flags_.get(), segment.count, keep.row<uint8_t>(segment.row) + segment.first);
+}
+
+template class DropoutFactors<float>;
+template class DropoutFactors<double>;
+
+template <>
+void launch(const DropoutAdd& params) {
+  Segments::parallel(params.rows, params.cols, [&](const Segments& segments) {
+    dispatch(params.out.dtype, [&]<class W> { dropout_add<W>(params, segments); });
+  });
+}
+
+}  // namespace torch_ext::cpu

@@ -1,0 +1,74 @@
+// Fetching the next rows while this one is computed.
+//
+// The hardware's prefetcher stops at each page, and idles while a pass works in cache. Memory and
+// arithmetic then take turns. A request in each step of a loop makes them overlap.
+#pragma once
+
+#include <array>
+
+#include "cpu/common/rows.h"
+
+namespace torch_ext::cpu {
+
+// The rows must be taken in order.
+template <size_t kOperands>
+class Prefetcher {
+ public:
+  template <class... Void>
+  explicit Prefetcher(int64_t cols, const BasicRows<Void>&... operands)
+      : cols_(cols), streams_{Stream(operands, cols)...} {}
+
+  // Returns prefetch(at), for the steps of a vector loop over the segment. It asks for as much of
+  // what follows in each operand. That may be spread over `kPasses` loops, each of which then calls
+  // prefetch(at, pass).
+  template <unsigned kPasses = 1>
+  auto after(Segment segment) const {
+    const int64_t end = segment.first + segment.count;
+    const auto requester = [&](const Stream& stream) {
+      const uintptr_t start = stream.data + stream.layout.offset(segment.row) * stream.bytes +
+                              (end < cols_ ? end * stream.step : stream.later_row);
+      return [start, step = stream.step](int64_t index) {
+        constexpr int kRead = 0, kIntoL1 = 3;
+        __builtin_prefetch(reinterpret_cast<void*>(start + index * step), kRead, kIntoL1);
+        asm volatile("");  // or GCC finds the lambda without effect, and drops its calls
+      };
+    };
+    return std::apply(
+        [&](const auto&... streams) {
+          return [... request = requester(streams), count = segment.count](auto at, int pass = 0) {
+            // Two vectors of floats fill a cache line.
+            if (at.place % (2 * kPasses) == 0)
+              (request(static_cast<uint64_t>(pass * count + at.index) / kPasses), ...);
+          };
+        },
+        streams_);
+  }
+
+ private:
+  struct Stream {
+    uintptr_t data;  // an integer, as a request may lie past the tensor's end
+    const RowLayout& layout;
+    int64_t bytes, step, later_row;  // of an element, to the next one, and to the row to fetch
+
+    template <class Void>
+    Stream(const BasicRows<Void>& rows, int64_t cols)
+        : data(reinterpret_cast<uintptr_t>(rows.data)),
+          layout(rows.layout),
+          bytes(kBytesByDtype[static_cast<int>(rows.dtype)]),
+          step(rows.col_stride * bytes),
+          later_row(rows_ahead(cols) * layout.strides[0] * bytes) {}
+  };
+
+  static constexpr int64_t kBytesByDtype[] = {2, 2, 4, 8, 1};
+
+  // Far enough to cover the latency of memory.
+  static int64_t rows_ahead(int64_t cols) { return cols >= 512 ? 1 : cols >= 128 ? 4 : 16; }
+
+  int64_t cols_;
+  std::array<Stream, kOperands> streams_;
+};
+
+template <class... Operands>
+Prefetcher(int64_t, const Operands&...) -> Prefetcher<sizeof...(Operands)>;
+
+}  // namespace torch_ext::cpu

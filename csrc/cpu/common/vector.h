@@ -1,0 +1,151 @@
+// Vector loops over dense arrays.
+#pragma once
+
+#include <ATen/cpu/vec/functional.h>
+#include <ATen/cpu/vec/vec.h>
+
+#include <algorithm>
+#include <limits>
+
+#include "cpu/common/bfloat16.h"
+
+namespace torch_ext::cpu {
+
+template <class W>
+using Vec = at::vec::Vectorized<W>;
+
+template <class W>
+constexpr W kInfinity = std::numeric_limits<W>::infinity();
+
+// A loop body is compiled twice: for whole vectors, and for the tail.
+template <class W>
+struct WholeVector {
+  int64_t index;
+  int place;  // among the vectors of one step of an unrolled loop
+
+  Vec<W> load(const W* array) const { return Vec<W>::loadu(array + index); }
+  Vec<W> load(const c10::BFloat16* array) const { return load_bfloat16(array + index); }
+  void store(W* array, Vec<W> value) const { value.store(array + index); }
+  void store(c10::BFloat16* array, Vec<W> value) const { store_bfloat16(array + index, value); }
+  Vec<W> padded(Vec<W> value, W /*filler*/) const { return value; }
+
+  // A store that passes the cache by. The array must be aligned.
+  void stream(W* array, Vec<W> value) const {
+#ifdef CPU_CAPABILITY_AVX2
+    _mm256_stream_ps(reinterpret_cast<float*>(array + index), at::vec::cast<float>(value));
+#else
+    store(array, value);
+#endif
+  }
+};
+
+template <class W>
+struct PartialVector {
+  int64_t index;
+  int count;
+  static constexpr int place = 0;
+
+  Vec<W> load(const c10::BFloat16* array) const {
+    c10::BFloat16 whole[Vec<W>::size()] = {};
+    std::copy_n(array + index, count, whole);
+    return load_bfloat16(whole);
+  }
+  void store(c10::BFloat16* array, Vec<W> value) const {
+    c10::BFloat16 whole[Vec<W>::size()];
+    store_bfloat16(whole, value);
+    std::copy_n(whole, count, array + index);
+  }
+
+#ifdef CPU_CAPABILITY_AVX2  // ATen's partial accesses call memcpy
+  Vec<W> load(const W* array) const {
+    const auto* words = reinterpret_cast<const float*>(array + index);
+    return at::vec::cast<W>(Vec<float>(_mm256_maskload_ps(words, words_that_exist())));
+  }
+  void store(W* array, Vec<W> value) const {
+    auto* words = reinterpret_cast<float*>(array + index);
+    _mm256_maskstore_ps(words, words_that_exist(), at::vec::cast<float>(value));
+  }
+  __m256i words_that_exist() const {
+    return _mm256_castps_si256(at::vec::cast<float>(exists()));
+  }
+#else
+  Vec<W> load(const W* array) const {
+    return Vec<W>::loadu(array + index, count);
+  }
+  void store(W* array, Vec<W> value) const {
+    value.store(array + index, count);
+  }
+#endif
+  void stream(W* array, Vec<W> value) const {
+    store(array, value);
+  }
+  Vec<W> padded(Vec<W> value, W filler) const {
+    return Vec<W>::blendv(filler, value, exists());
+  }
+  Vec<W> exists() const {
+    return Vec<W>::arange(W{0}, W{1}) < Vec<W>(static_cast<W>(count));
+  }
+};
+
+// Orders a thread's calls of stream() before its later stores.
+inline void finish_streaming() {
+#ifdef CPU_CAPABILITY_AVX2
+  _mm_sfence();
+#endif
+}
+
+// A vector store may alias anything, and would reload every reference. So a body captures by value,
+// unless the function that it stands in is flattened.
+template <class W, class Body>
+[[gnu::flatten]] void for_each_vector(int64_t count, Body body) {
+  constexpr int64_t kWidth = Vec<W>::size();
+  int64_t i = 0;
+  for (; i + 2 * kWidth <= count; i += 2 * kWidth) {
+    body(WholeVector<W>{i, 0});
+    body(WholeVector<W>{i + kWidth, 1});
+  }
+  for (; i < count; i += kWidth) {
+    body(PartialVector<W>{i, static_cast<int>(std::min(kWidth, count - i))});
+  }
+}
+
+// Combines term(at) over [begin, end) in four chains, which hides the latency of `combine`.
+template <class W, class Term, class Combine>
+[[gnu::flatten]] W reduce(int64_t begin, int64_t end, W identity, Term term, Combine combine) {
+  constexpr int64_t kWidth = Vec<W>::size();
+  Vec<W> a(identity), b(identity), c(identity), d(identity);
+  int64_t i = begin;
+  for (; i + 4 * kWidth <= end; i += 4 * kWidth) {
+    a = combine(a, term(WholeVector<W>{i, 0}));
+    b = combine(b, term(WholeVector<W>{i + kWidth, 1}));
+    c = combine(c, term(WholeVector<W>{i + 2 * kWidth, 2}));
+    d = combine(d, term(WholeVector<W>{i + 3 * kWidth, 3}));
+  }
+  for (; i + kWidth <= end; i += kWidth) a = combine(a, term(WholeVector<W>{i, 0}));
+  if (i < end) {
+    const PartialVector<W> tail{i, static_cast<int>(end - i)};
+    b = combine(b, tail.padded(term(tail), identity));
+  }
+  return at::vec::vec_reduce_all<W>(combine, combine(combine(a, b), combine(c, d)));
+}
+
+// Blocks of terms are added in double, so that the error does not grow with the length.
+template <class W, class Term>
+W sum_of(int64_t count, Term term) {
+  constexpr int64_t kBlock = 2048;
+  double sum = 0;
+  for (int64_t begin = 0; begin < count; begin += kBlock) {
+    sum += reduce<W>(begin, std::min(begin + kBlock, count), 0, term,
+                     [](Vec<W> a, Vec<W> b) { return a + b; });
+  }
+  return static_cast<W>(sum);
+}
+
+// May skip NaN, or return it.
+template <class W, class Term>
+W max_of(int64_t count, Term term) {
+  return reduce<W>(0, count, -kInfinity<W>, term,
+                   [](Vec<W> a, Vec<W> b) { return at::vec::clamp_min(a, b); });
+}
+
+}  // namespace torch_ext::cpu

@@ -1,0 +1,101 @@
+// SwiGLU: out = input * silu(gate), over segments of rows that stay in L1.
+#include "params/swiglu.h"
+
+#include "cpu/common/functions.h"
+#include "cpu/common/launch.h"
+#include "cpu/common/prefetch.h"
+
+namespace torch_ext::cpu {
+namespace {
+
+// A result that no cache would keep goes straight to memory, which saves reading each line first.
+// Backward, with two results, measured slower that way.
+constexpr size_t kStreamedBytes = 16 << 20;
+
+// In a loop of its own: with the rest, a step would be too long for the processor to overlap them.
+template <class T, class W, class Prefetch>
+void find_odds(const T* gate, int64_t count, W* odds, Prefetch prefetch) {
+  for_each_vector<W>(count, [=](auto at) {
+    prefetch(at);
+    at.store(odds, odds_against(at.load(gate)));
+  });
+}
+
+template <class T, class W = Wide<T>>
+[[gnu::flatten]] void forward(const SwigluForward& params, const Segments& segments) {
+  Reader<T> read_input(params.input, segments.capacity());
+  Reader<T> read_gate(params.gate, segments.capacity());
+  Writer<T> write(params.out, segments.capacity());
+  const Prefetcher operands(params.cols, params.input, params.gate);
+  const Prefetcher results(params.cols, params.out);
+  const bool is_large =
+      !needs_buffer<W>(params.out) && params.rows * params.cols * sizeof(W) >= kStreamedBytes;
+  alignas(Vec<W>) W odds[Segments::kCapacity];
+  for (const Segment segment : segments) {
+    const T *input = read_input(segment), *gate = read_gate(segment);
+    find_odds(gate, segment.count, odds, operands.after(segment));
+    const auto prefetch = results.after(segment);
+    write(segment, [&](T* out) {
+      const bool streams = is_large && reinterpret_cast<uintptr_t>(out) % sizeof(Vec<W>) == 0;
+      for_each_vector<W>(segment.count, [&](auto at) {
+        const Vec<W> result = at.load(input) * (at.load(gate) / (Vec<W>(1) + at.load(odds)));
+        if constexpr (std::is_same_v<T, W>) {
+          if (streams) return at.stream(out, result);
+        }
+        prefetch(at);
+        at.store(out, result);
+      });
+    });
+  }
+  finish_streaming();
+}
+
+template <class T, class W = Wide<T>>
+[[gnu::flatten]] void backward(const SwigluBackward& params, const Segments& segments) {
+  Reader<T> read_grad(params.grad_out, segments.capacity());
+  Reader<T> read_input(params.input, segments.capacity());
+  Reader<T> read_gate(params.gate, segments.capacity());
+  Writer<T> write_grad_input(params.grad_input, segments.capacity());
+  Writer<T> write_grad_gate(params.grad_gate, segments.capacity());
+  const Prefetcher operands(params.cols, params.grad_out, params.input, params.gate);
+  const Prefetcher results(params.cols, params.grad_input, params.grad_gate);
+  alignas(Vec<W>) W odds[Segments::kCapacity];
+  for (const Segment segment : segments) {
+    const T *grad = read_grad(segment), *input = read_input(segment), *gate = read_gate(segment);
+    find_odds(gate, segment.count, odds, operands.after(segment));
+    const auto prefetch = results.after(segment);
+    write_grad_input(segment, [&](T* grad_input) {
+      write_grad_gate(segment, [&](T* grad_gate) {
+        for_each_vector<W>(segment.count, [&](auto at) {
+          prefetch(at);
+          const Vec<W> one(1), dy = at.load(grad);
+          const Vec<W> sigmoid = one / (one + at.load(odds)), silu = at.load(gate) * sigmoid;
+          // 1 - sigmoid, without cancellation. Infinite odds make the product NaN.
+          const Vec<W> product = at.load(odds) * sigmoid;
+          const Vec<W> complement = Vec<W>::blendv(one, product, product < one);
+          // The small factors meet first, so that nothing overflows unless the result does.
+          at.store(grad_input, dy * silu);
+          at.store(grad_gate, dy * (sigmoid + silu * complement) * at.load(input));
+        });
+      });
+    });
+  }
+}
+
+}  // namespace
+
+template <>
+void launch(const SwigluForward& params) {
+  Segments::parallel(params.rows, params.cols, [&](const Segments& segments) {
+    dispatch_keeping_bfloat16(params.out.dtype, [&]<class T> { forward<T>(params, segments); });
+  });
+}
+
+template <>
+void launch(const SwigluBackward& params) {
+  Segments::parallel(params.rows, params.cols, [&](const Segments& segments) {
+    dispatch_keeping_bfloat16(params.input.dtype, [&]<class T> { backward<T>(params, segments); });
+  });
+}
+
+}  // namespace torch_ext::cpu

@@ -1,0 +1,56 @@
+// The dropout decisions of a thread in a team. Element i of pack p is kept if bit 8p + i is set.
+#pragma once
+
+#include "cuda/common/bits.cuh"
+#include "params/dropout.h"
+
+namespace torch_ext::cuda {
+
+__device__ __forceinline__ ByteThreshold threshold_of(const Dropout& dropout, uint64_t key,
+                                                      uint64_t row, uint64_t patch) {
+  // Dithering moves it by one at most, so whether it is low is worked out once for all patches.
+  return {dropout.threshold(key, row, patch), dropout.rate < 1U << (Dropout::kRateBits - 1)};
+}
+
+// Draws for kPacks packs, `step` columns apart from `col` on.
+//
+// A patch is two packs, one of an even lane and one of the next, so each of the two draws half of
+// their patches. The whole warp must call this.
+template <int kPacks>
+__device__ __forceinline__ uint32_t draw_packs(const Dropout& dropout, int64_t own_row,
+                                               uint64_t col, uint32_t step) {
+  static_assert(Dropout::kPatch == 2 * kPack);
+  const uint64_t key = *dropout.key, row = dropout.first_row + own_row;
+  const uint32_t half = col / kPack % 2;
+  uint32_t bits = 0;
+#pragma unroll
+  for (int pack = 0; pack < kPacks; pack += 2) {
+    const uint64_t patch = (col + (pack + half) * step) / Dropout::kPatch;
+    const auto [a, b, c, d] = philox::generate(key, row, patch).words;
+    const ByteThreshold threshold = threshold_of(dropout, key, row, patch);
+    bits |= threshold.reached_by<2>({{a, b}, {c, d}}) << pack * kPack;
+  }
+  return trade_bits<1, kPack>(bits);
+}
+
+struct Kept {
+  static constexpr uint32_t kAll = ~0U;
+
+  uint32_t bits;
+  double scale;
+
+  // A byte for each element.
+  __device__ __forceinline__ Pack<uint8_t> flags(int pack) const {
+    const auto spread = [&](int first) { return (bits >> first & 0xF) * 0x00204081 & 0x01010101; };
+    return {{spread(pack * kPack), spread(pack * kPack + 4)}};
+  }
+
+  // What each element is multiplied by, times `common`, whose NaN also reaches what is dropped.
+  template <class W>
+  __device__ __forceinline__ Values<W> factors(int pack, W common) const {
+    const W kept = common * static_cast<W>(scale), dropped = common * 0;
+    return generate([&](int i) { return bits & 1U << (pack * kPack + i) ? kept : dropped; });
+  }
+};
+
+}  // namespace torch_ext::cuda

@@ -1,0 +1,189 @@
+// Reading and writing the packs of one row.
+//
+// A dense, aligned row moves 16 bytes at a time. Its tail, and any other row, goes element by
+// element through functions that stay out of line, so that the usual path is short and straight.
+// A kernel that is compiled for aligned rows alone has no other path, and needs fewer registers.
+#pragma once
+
+#include "cuda/common/pack.cuh"
+#include "cuda/ptx/global.cuh"
+#include "cuda/ptx/prefetch.cuh"
+
+namespace torch_ext::cuda {
+namespace detail {
+
+template <class T>
+using Element =
+    std::conditional_t<sizeof(T) == 1, uint8_t,
+                       std::conditional_t<sizeof(T) == 2, uint16_t,
+                                          std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>>>;
+
+// The widest access to a pack of T.
+template <class T>
+using Vector = std::conditional_t<sizeof(T) == 1, uint2, uint4>;
+
+template <class Part, class T>
+struct Parts {
+  static constexpr int kCount = Pack<T>::kBytes / sizeof(Part);
+  Part parts[kCount];
+};
+
+// Calls visit(i, element) for those of the pack at `col` that exist. Most such rows are dense and
+// only misaligned; for narrow elements that is worth a copy with no arithmetic on addresses.
+template <class E, class Visit>
+__device__ __forceinline__ void for_each_element(E* row, int64_t stride, int col, int cols,
+                                                 Visit visit) {
+  const auto visit_all = [&](int64_t step) {
+    E* first = row + col * step;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (i < cols - col) visit(i, first[i * step]);
+    }
+  };
+  sizeof(E) <= 2 && stride == 1 ? visit_all(1) : visit_all(stride);
+}
+
+template <class E>
+__device__ __noinline__ Pack<E> gather(const E* row, int64_t stride, int col, int cols) {
+  Parts<E, E> pack{};
+  for_each_element(row, stride, col, cols, [&](int i, const E& from) { pack.parts[i] = from; });
+  return bit_cast<Pack<E>>(pack);
+}
+
+template <class E>
+__device__ __noinline__ void scatter(E* row, int64_t stride, int col, int cols, Pack<E> pack) {
+  const auto elements = bit_cast<Parts<E, E>>(pack);
+  for_each_element(row, stride, col, cols, [&](int i, E& to) { to = elements.parts[i]; });
+}
+
+}  // namespace detail
+
+// Neighbouring columns of a row, few enough to be counted in 32 bits, which saves registers.
+struct Span {
+  int64_t first;
+  int cols;
+};
+
+// How many of the `most` columns from `first` on lie before `end`.
+template <class Index>
+__device__ __forceinline__ int cols_before(Index end, Index first, int most = kPack) {
+  return static_cast<int>(max(Index{0}, min(end - first, Index{most})));
+}
+
+template <class... Void>
+bool are_dense(const BasicRows<Void>&... operands) {
+  return ((operands.col_stride == 1) && ...);
+}
+
+// Whether every row of every operand is dense and starts on a multiple of a pack's size.
+template <class... Void>
+bool are_aligned(const BasicRows<Void>&... operands) {
+  const auto is_aligned = [](const auto& rows) {
+    for (int dim = 0; dim < rows.layout.dims; ++dim) {
+      if (rows.layout.strides[dim] % kPack != 0) return false;
+    }
+    return reinterpret_cast<uintptr_t>(rows.data) % sizeof(uint4) == 0;
+  };
+  return are_dense(operands...) && (is_aligned(operands) && ...);
+}
+
+// A span of a row, whose columns count from the span's first. Those past its end, and all of an
+// absent operand, read as zero and are not written. With kAligned the span has no tail.
+template <class T, bool kAligned = false>
+class Row {
+  using Element = detail::Element<T>;
+  using Vector = detail::Vector<T>;
+  using Vectors = detail::Parts<Vector, T>;
+
+ public:
+  template <class Void>
+  __device__ Row(const BasicRows<Void>& rows, int64_t row, Span span)
+      : stride_(kAligned ? 1 : rows.col_stride), cols_(rows ? span.cols : 0) {
+    data_ = const_cast<Element*>(rows.template row<const Element>(row)) + span.first * stride_;
+    const bool is_aligned = reinterpret_cast<uintptr_t>(data_) % sizeof(Vector) == 0;
+    vector_cols_ = kAligned ? cols_ : stride_ == 1 && is_aligned ? cols_ & -kPack : 0;
+  }
+
+  // Of a row known to be dense and aligned.
+  __device__ Row(const void* data, Span span)
+      : data_(static_cast<Element*>(const_cast<void*>(data)) + span.first),
+        stride_(1),
+        cols_(span.cols),
+        vector_cols_(kAligned ? span.cols : span.cols & -kPack) {}
+
+  __device__ __forceinline__ Pack<T> load(int col) const {
+    if (col < vector_cols_) {
+      const auto* source = reinterpret_cast<const Vector*>(data_ + col);
+      Vectors pack;
+#pragma unroll
+      for (int i = 0; i < Vectors::kCount; ++i) pack.parts[i] = source[i];
+      return bit_cast<Pack<T>>(pack);
+    }
+    if (kAligned || col >= cols_) return {};
+    return bit_cast<Pack<T>>(detail::gather(data_, stride_, col, cols_));
+  }
+
+  __device__ __forceinline__ void store(int col, const Pack<T>& pack) const {
+    if (col < vector_cols_) {
+      auto* target = reinterpret_cast<Vector*>(data_ + col);
+      const auto vectors = bit_cast<Vectors>(pack);
+#pragma unroll
+      for (int i = 0; i < Vectors::kCount; ++i) __stwb(target + i, vectors.parts[i]);
+    } else if (!kAligned && col < cols_) {
+      detail::scatter(data_, stride_, col, cols_, bit_cast<Pack<Element>>(pack));
+    }
+  }
+
+  __device__ __forceinline__ void store(int col, const Values<Wide<T>>& values) const {
+    store(col, narrow<T>(values));
+  }
+
+  __device__ __forceinline__ void prefetch(int col) const {
+    if (col < vector_cols_) ptx::prefetch_into_l2(data_ + col);
+  }
+
+ private:
+  Element* data_;
+  int64_t stride_;
+  int cols_, vector_cols_;
+};
+
+// The same for a dense row of any alignment, but element i of the pack at `col` is in column
+// col + 8i. It moves element by element, and eight threads' accesses are neighbours.
+template <class T>
+class InterleavedRow {
+  using Element = detail::Element<T>;
+  using Elements = detail::Parts<Element, T>;
+
+ public:
+  template <class Void>
+  __device__ InterleavedRow(const BasicRows<Void>& rows, int64_t row, Span span)
+      : data_(const_cast<Element*>(rows.template row<const Element>(row)) + span.first),
+        cols_(rows ? span.cols : 0) {}
+
+  __device__ __forceinline__ Pack<T> load(int col) const {
+    Elements pack;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      pack.parts[i] = ptx::load_if(i * kPack < cols_ - col, data_ + col + i * kPack);
+    }
+    return bit_cast<Pack<T>>(pack);
+  }
+
+  __device__ __forceinline__ void store(int col, const Pack<T>& pack) const {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (i * kPack < cols_ - col) (data_ + col)[i * kPack] = bit_cast<Elements>(pack).parts[i];
+    }
+  }
+
+  __device__ __forceinline__ void store(int col, const Values<Wide<T>>& values) const {
+    store(col, narrow<T>(values));
+  }
+
+ private:
+  Element* data_;
+  int cols_;
+};
+
+}  // namespace torch_ext::cuda

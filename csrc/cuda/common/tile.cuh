@@ -1,0 +1,122 @@
+// A matrix of 16-bit elements in shared memory, laid out for ldmatrix, TMA and wgmma alike.
+//
+// It is cut into panels of 64 columns. Within a panel a row is 128 bytes, whose 16-byte chunks are
+// permuted by the row's index, so that any 8 rows of one chunk lie in different banks.
+#pragma once
+
+#include "cuda/common/fragment.cuh"
+#include "cuda/ptx/shared.cuh"
+#include "cuda/ptx/tma.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace torch_ext::cuda {
+
+constexpr int kPanelCols = 64;
+
+// Dynamic shared memory, as a struct that is aligned for tiles.
+template <class Storage>
+__device__ __forceinline__ Storage& shared_storage() {
+  extern __shared__ __align__(1024) uint8_t dynamic_shared[];
+  return *reinterpret_cast<Storage*>(dynamic_shared);
+}
+
+template <class T, int kRows, int kCols>
+class alignas(1024) Tile {
+  static_assert(sizeof(T) == 2 && kRows % 8 == 0 && kCols % kPanelCols == 0);
+  static constexpr int kRowBytes = 128, kPanelBytes = kRows * kRowBytes;
+
+ public:
+  static constexpr int kBytes = kRows * kCols * sizeof(T);
+
+  // `col` is a multiple of 8.
+  __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t col) const {
+    const uint32_t chunk = (col % kPanelCols / 8) ^ (row % 8);
+    return ptx::shared_address(bytes_) + col / kPanelCols * kPanelBytes + row * kRowBytes +
+           chunk * 16;
+  }
+
+  // The block's `kThreads` start copying the first `rows` and `cols`, and zeros for the rest. The
+  // source is aligned, and `cols` and the stride are multiples of 8.
+  template <int kThreads>
+  __device__ __forceinline__ void copy_async(const T* first, int64_t row_stride, int rows,
+                                             int cols) {
+    constexpr int kChunks = kCols / 8, kRowsAtOnce = kThreads / kChunks;
+    static_assert(kRows % kRowsAtOnce == 0 && kRowsAtOnce % 8 == 0);
+    const int row = threadIdx.x / kChunks, col = threadIdx.x % kChunks * 8;
+    const uint32_t target = address(row, col);
+    const T* source = first + row * row_stride + col;
+#pragma unroll
+    for (int step = 0; step < kRows; step += kRowsAtOnce, source += kRowsAtOnce * row_stride) {
+      const bool exists = row + step < rows && col < cols;
+      ptx::copy_async(target + step * kRowBytes, source, exists ? 16 : 0);
+    }
+  }
+
+  // One thread starts loading kBytes, through a map whose box is one panel.
+  __device__ __forceinline__ void load_boxes(const CUtensorMap& map, ptx::Mbarrier& barrier,
+                                             int col, int row, int i2, int i3) {
+#pragma unroll
+    for (int panel = 0; panel < kCols; panel += kPanelCols) {
+      ptx::load_box(address(0, panel), map, barrier, col + panel, row, i2, i3);
+    }
+  }
+
+  // Operands of mma.sync, from the 16 x 16 elements at (row, col), which are multiples of 16. An
+  // operand is transposed if K runs down the tile's rows.
+  template <bool kTransposed = false>
+  __device__ __forceinline__ void load_left(uint32_t (&a)[4], int row, int col) const {
+    ptx::load_matrices<kTransposed>(a, matrix_address<kTransposed>(row, col));
+  }
+
+  // Words 0 and 1 are for the first 8 of N, and 2 and 3 for the next.
+  template <bool kTransposed = false>
+  __device__ __forceinline__ void load_right(uint32_t (&b)[4], int row, int col) const {
+    ptx::load_matrices<kTransposed>(b, matrix_address<!kTransposed>(row, col));
+  }
+
+  __device__ __forceinline__ void store_left(const uint32_t (&a)[4], int row, int col,
+                                             int own_lane = lane()) {
+#if __CUDA_ARCH__ >= 900
+    ptx::store_matrices(matrix_address<false>(row, col, own_lane), a);
+#else
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      ptx::store_word(
+          address(own_lane / 4, col + i / 2 * 8) + (row + i % 2 * 8) * kRowBytes + own_lane % 4 * 4,
+          a[i]);
+    }
+#endif
+  }
+
+  // An operand of wgmma from (row, col) on. Along K that is a multiple of 16, and along M or N
+  // of 64.
+  template <bool kTransposed = false>
+  __device__ __forceinline__ ptx::SharedOperand<kTransposed> operand(uint32_t row,
+                                                                     uint32_t col) const {
+    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62,
+                       kEightRows = uint64_t{8 * kRowBytes / 16} << 32;
+    constexpr uint32_t kNextPanel = (kTransposed ? kPanelBytes / 16 : 1) << 16;
+    const uint32_t start = ptx::shared_address(bytes_) % (1 << 18) / 16 + kNextPanel;
+    const uint32_t offset =
+        col / kPanelCols * kPanelBytes + row * kRowBytes + col % kPanelCols * sizeof(T);
+    return {kSwizzle128 | kEightRows | (start + offset / 16)};
+  }
+
+ private:
+  // The four 8 x 8 matrices go across first if `kAcross`, and else down.
+  template <bool kAcross>
+  __device__ __forceinline__ uint32_t matrix_address(uint32_t row, uint32_t col,
+                                                     int own_lane = lane()) const {
+    const int second = own_lane / 8 % 2 * 8, third = own_lane / 16 * 8;
+    // Moving along a row flips bits of the lane's offset, so a kernel keeps one offset, not four.
+    const uint32_t own_row = own_lane % 8 + (kAcross ? third : second),
+                   own_col = kAcross ? second : third;
+    const uint32_t offset = own_row * kRowBytes + (own_col / 8 ^ own_row % 8) * 16;
+    return ptx::shared_address(bytes_) + (offset ^ col % kPanelCols * 2) +
+           col / kPanelCols * kPanelBytes + row * kRowBytes;
+  }
+
+  uint8_t bytes_[kBytes];
+};
+
+}  // namespace torch_ext::cuda

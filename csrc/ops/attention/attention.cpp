@@ -1,0 +1,163 @@
+// scaled_dot_product_attention, and the choice of a path for every attention.
+#include "ops/attention/core.h"
+#include "ops/common/registry.h"
+
+namespace torch_ext {
+namespace {
+
+// A dense [batch, heads, length, size] tensor whose heads lie side by side if those of `like` do:
+// then merging them again costs the caller no copy.
+Tensor empty_heads(const Call& call, const Tensor& like, const SymInt& size) {
+  const Sizes sizes = like.sym_sizes();
+  if (!(like.sym_stride(1) < like.sym_stride(2)))
+    return call.empty({sizes[0], sizes[1], sizes[2], size});
+  return call.empty({sizes[0], sizes[2], sizes[1], size}).transpose(1, 2);
+}
+
+// `causal` is 0 for none, 1 to align the first query with the first key, and 2 for the last ones.
+Attention check_arguments(const Call& call, const Tensor& query, const Tensor& key,
+                          const Tensor& value, const OptionalTensor& attn_mask,
+                          const OptionalTensor& padding_mask, const OptionalTensor& dropout_key,
+                          double p, std::optional<double> scale, int64_t causal) {
+  const char* layout = "[batch, heads, length, head size]";
+  call.check_rank("query", query, 4, layout);
+  call.check_rank("key", key, 4, layout);
+  call.check_rank("value", value, 4, layout);
+  const Sizes q = query.sym_sizes(), k = key.sym_sizes();
+  call.check_tensor("key", key, {q[0], k[1], k[2], q[3]}, "the batch and head size of query");
+  call.check_tensor("value", value, {k[0], k[1], k[2], value.sym_size(3)},
+                    "the batch, heads and length of key");
+  call.check(q[1] == k[1] || (k[1] > 0 && q[1] % k[1] == 0), "the heads of key must divide the ",
+             q[1], " of query, but there are ", k[1]);
+
+  Attention attention{query, key, value};
+  Softmax& softmax = attention.softmax;
+  softmax.dropout = check_dropout(call, "dropout_p", p, or_undefined(dropout_key));
+  if (attn_mask) {
+    call.check_device("attn_mask", *attn_mask);
+    const ScalarType type = attn_mask->scalar_type();
+    // Not uint8, whose ones hide in every other mask.
+    call.check(type == at::kBool || type == at::kFloat || type == call.type,
+               "attn_mask must be bool, float32 or the type of query, ", Spelled{call.type},
+               ", but is ", Spelled{type});
+    check_mask_sizes(call, "attn_mask", *attn_mask, {q[0], q[1], q[2], k[2]});
+    softmax.masks.push_back({*attn_mask, /*hides=*/false});
+  }
+  if (padding_mask) {
+    check_mask_type(call, "key_padding_mask", *padding_mask);
+    call.check_sizes("key_padding_mask", *padding_mask, {q[0], k[2]}, "batch, keys");
+    softmax.masks.push_back({padding_mask->unsqueeze(1).unsqueeze(1)});
+  }
+  if (call.is_meta()) return attention;
+  softmax.scale = scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(3))));
+  if (causal != 0) softmax.causal_diagonal = causal == 1 ? 0 : key.size(2) - query.size(2);
+  return attention;
+}
+
+// The output, the statistics, and the remainder. That is an empty vector unless it is of use.
+std::tuple<Tensor, Tensor, Tensor> attention_forward(
+    const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
+    const OptionalTensor& padding_mask, const OptionalTensor& dropout_key, double p,
+    std::optional<double> scale, int64_t causal, bool keeps_remainder) {
+  Call call("scaled_dot_product_attention", "query", query);
+  Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
+                                        dropout_key, p, scale, causal);
+  const Sizes q = query.sym_sizes();
+  attention.out = empty_heads(call, query, value.sym_size(3));
+  attention.stats = call.empty({q[0], q[1], q[2], 2}, call.wide);
+  if (keeps_remainder && has_remainder(call.type, q[3], value.sym_size(3)))
+    attention.remainder = call.empty(attention.out.sym_sizes(), at::kByte);
+  if (!call.is_meta()) attend(call, attention);
+  return {attention.out, attention.stats,
+          attention.remainder.defined() ? attention.remainder : call.empty({0}, at::kByte)};
+}
+
+// The gradients of query, key and value, and then of the masks that are wanted.
+std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTensor& out,
+                                       const OptionalTensor& remainder, const Tensor& stats,
+                                       const Tensor& query, const Tensor& key, const Tensor& value,
+                                       const OptionalTensor& attn_mask,
+                                       const OptionalTensor& padding_mask,
+                                       const OptionalTensor& dropout_key, double p,
+                                       std::optional<double> scale, int64_t causal,
+                                       std::array<bool, 2> wants_mask_grad) {
+  Call call("scaled_dot_product_attention", "query", query);
+  Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
+                                        dropout_key, p, scale, causal);
+  const Sizes q = query.sym_sizes();
+  call.check_tensor("grad_out", grad_out, {q[0], q[1], q[2], value.sym_size(3)},
+                    "that of the output");
+  if (remainder) {
+    attention.out = or_undefined(out);
+    call.check_tensor("out", attention.out, grad_out.sym_sizes(), "as forward gave it");
+    call.check_type("remainder", *remainder, at::kByte);
+    call.check_sizes("remainder", *remainder, grad_out.sym_sizes(), "that of out");
+    attention.remainder = *remainder;
+  }
+  call.check_type("stats", stats, call.wide);
+  call.check_sizes("stats", stats, {q[0], q[1], q[2], 2}, "two for each query");
+  attention.stats = stats.contiguous();
+
+  const auto like = [&](const Tensor& tensor) {
+    return empty_heads(call, tensor, tensor.sym_size(3));
+  };
+  AttentionGradients gradients{like(query), like(key), like(value)};
+  const std::array masks{&attn_mask, &padding_mask};
+  const std::array<int, 2> slots{0, attn_mask.has_value()};
+  for (int i = 0; i < 2; ++i) {
+    if (!wants_mask_grad[i]) continue;
+    call.check(masks[i]->has_value(), "a mask that is absent cannot have a gradient");
+    gradients.masks[slots[i]] =
+        call.empty(attention.softmax.masks[slots[i]].values.sym_sizes(), call.wide);
+  }
+  if (!call.is_meta()) attend_backward(call, attention, grad_out, gradients);
+
+  std::vector results{gradients.query, gradients.key, gradients.value};
+  for (int i = 0; i < 2; ++i) {
+    if (!wants_mask_grad[i]) continue;
+    const Tensor& mask = **masks[i];
+    results.push_back(
+        gradients.masks[slots[i]].view_symint(mask.sym_sizes()).to(mask.scalar_type()));
+  }
+  return results;
+}
+
+}  // namespace
+
+void check_attention(const Tensor& query, const Tensor& key, const Tensor& value,
+                     const OptionalTensor& attn_mask, const OptionalTensor& padding_mask,
+                     double p) {
+  const Call call("scaled_dot_product_attention", "query", query);
+  check_arguments(call, query, key, value, attn_mask, padding_mask, {}, p, {}, 0);
+}
+
+void attend(Call& call, const Attention& attention) {
+  const char* obstacle = fused_obstacle(call, attention);
+  if (obstacle == nullptr) return attend_fused(call, attention);
+  call.log("general path", obstacle);
+  if (attention.remainder.defined()) attention.remainder.zero_();
+  attend_in_blocks(call, attention);
+}
+
+void attend_backward(Call& call, const Attention& attention, const Tensor& grad_out,
+                     const AttentionGradients& gradients) {
+  const char* obstacle = fused_obstacle(call, attention, gradients);
+  if (obstacle == nullptr) return attend_fused_backward(call, attention, grad_out, gradients);
+  call.log("general path, backward", obstacle);
+  attend_in_blocks_backward(call, attention, grad_out, gradients);
+}
+
+TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
+  const std::string arguments =
+      "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? key_padding_mask, "
+      "Tensor? dropout_key, float p, float? scale, int causal";
+  define<attention_forward>(library,
+                            "attention_forward(" + arguments +
+                                ", bool keeps_remainder=False) -> (Tensor, Tensor, Tensor)");
+  define<attention_backward>(
+      library,
+      "attention_backward(Tensor grad_out, Tensor? out, Tensor? remainder, Tensor stats, " +
+          arguments + ", bool[2] wants_mask_grad) -> Tensor[]");
+}
+
+}  // namespace torch_ext

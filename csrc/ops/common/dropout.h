@@ -1,0 +1,33 @@
+// Dropout as the front files see it.
+#pragma once
+
+#include "ops/common/call.h"
+#include "params/dropout.h"
+
+namespace torch_ext {
+
+// With neither a key nor a stored mask nothing is dropped or scaled, whatever p is.
+struct DropoutSource {
+  double p = 0;
+  Tensor keys;            // int64, one for each use of dropout in the call
+  int64_t key_index = 0;  // this use's
+  Tensor stored;          // bytes, non-zero keeps
+
+  explicit operator bool() const { return keys.defined() || stored.defined(); }
+  DropoutSource use(int64_t index) const { return {p, keys, index}; }
+  Dropout describe(Call& call) const;
+};
+
+// Checks p, and that `keys`, if there are any, are enough for `uses`.
+DropoutSource check_dropout(const Call& call, const char* p_name, double p, const Tensor& keys = {},
+                            int64_t uses = 1);
+
+// The same, with keys from the device's generator if anything is to be dropped.
+DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool is_training,
+                           int64_t uses = 1);
+
+// out = dropout(input) + residual. The residual, and `keep` for the mask, are optional.
+void dropout_add(Call& call, const DropoutSource& dropout, const Tensor& input,
+                 const Tensor& residual, const Tensor& out, const Tensor& keep = {});
+
+}  // namespace torch_ext

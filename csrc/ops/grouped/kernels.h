@@ -1,0 +1,24 @@
+// The grouped products on tensor cores. They check the ends on the device, and the host reads none.
+#pragma once
+
+#include "ops/grouped/products.h"
+
+namespace torch_ext {
+
+// Why a product with these features cannot run on them, for the log; null if it can.
+const char* grouped_kernels_obstacle(const Call& call, const Groups& groups, int64_t in_features,
+                                     int64_t out_features);
+
+// As multiply_groups, reduce_groups and sum_groups.
+void multiply_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x,
+                              const Tensor& weight, const Tensor& bias, const Tensor& y);
+void reduce_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,
+                            const Tensor& grad, bool accumulates);
+void sum_on_tensor_cores(Call& call, const Groups& groups, const Tensor& dy, const Tensor& sums);
+
+// As multiply_groups without a bias, on PyTorch's kernel. No size is 0, and the weight's last two
+// are multiples of 8.
+Tensor multiply_with_grouped_mm(Call& call, const Groups& groups, const Tensor& x,
+                                const Tensor& weight);
+
+}  // namespace torch_ext

@@ -1,0 +1,121 @@
+// The choice of a path, and the general one: it reads the ends on the host, and runs a GEMM for
+// each group.
+#include "ops/grouped/products.h"
+
+#include <ATen/ops/sum.h>
+
+#include <algorithm>
+#include <numeric>
+#include <span>
+
+#include "ops/common/gemm.h"
+#include "ops/common/parallel.h"
+#include "ops/grouped/kernels.h"
+
+namespace torch_ext {
+namespace {
+
+constexpr const char* kCountsHint = ". For per-group counts, pass counts.cumsum(0).";
+
+// The checked ends, after a leading zero.
+std::vector<int64_t> read_bounds(const Call& call, const Groups& groups) {
+  const Tensor ends = groups.ends.to(at::kCPU, at::kLong).contiguous();
+  std::vector<int64_t> bounds{0};
+  for (const int64_t end : std::span(ends.const_data_ptr<int64_t>(), ends.numel())) {
+    const size_t index = bounds.size() - 1;
+    const char* name = groups.name;
+    call.check(end >= 0 && end <= groups.rows, name, " must be between 0 and the ", groups.rows,
+               " rows of x, but ", name, "[", index, "] = ", end,
+               ". It holds cumulative ends, such as counts.cumsum(0).");
+    call.check(end >= bounds.back(), name, " must not decrease, but ", name, "[", index,
+               "] = ", end, " follows ", bounds.back(), kCountsHint);
+    bounds.push_back(end);
+  }
+  call.check(groups.allow_trailing || bounds.back() == groups.rows, groups.name,
+             " must end at the ", groups.rows,
+             " rows of x unless allow_trailing is set, but ends at ", bounds.back(), kCountsHint);
+  return bounds;
+}
+
+// Ends on the host are checked here either way: an exception is kinder than a device's assertion.
+bool takes_kernels(const Call& call, const Groups& groups, int64_t in_features,
+                   int64_t out_features) {
+  if (const char* obstacle = grouped_kernels_obstacle(call, groups, in_features, out_features)) {
+    call.log("general path", obstacle);
+    return false;
+  }
+  if (groups.ends.is_cpu()) read_bounds(call, groups);
+  return true;
+}
+
+// Calls body(g, rows), where rows(tensor) cuts out group g. Returns the end of the last. A row
+// costs `row_work`.
+template <class Body>
+int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body body) {
+  const std::vector<int64_t> bounds = read_bounds(call, groups);
+  const auto size = [&](int64_t g) { return bounds[g + 1] - bounds[g]; };
+  const auto run = [&](int64_t g) {
+    body(g, [&](const Tensor& tensor) { return tensor.slice(0, bounds[g], bounds[g + 1]); });
+  };
+  std::vector<int64_t> order(bounds.size() - 1);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater{}, size);
+
+  // Whether threads that take these groups in turn would end within an eighth of each other.
+  const auto deal_evenly = [&](std::span<const int64_t> some) {
+    std::vector<int64_t> loads(count_threads(call));
+    for (const int64_t g : some) *std::ranges::min_element(loads) += size(g);
+    return 8 * std::ranges::min(loads) >= 7 * std::ranges::max(loads);
+  };
+  // Until they would, the largest group has all the threads.
+  const bool may_deal =
+      row_work <= kCoreMatrixSize && bounds.back() * row_work >= kLeastParallelWork;
+  std::span rest(order);
+  for (; !rest.empty() && (!may_deal || !deal_evenly(rest)); rest = rest.subspan(1)) run(rest[0]);
+  in_parallel(call, std::ssize(rest), [&](Call&, int64_t task) { run(rest[task]); });
+  return bounds.back();
+}
+
+}  // namespace
+
+Tensor multiply_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& weight,
+                       const Tensor& bias, bool uses_grouped_mm) {
+  const bool has_kernels = takes_kernels(call, groups, x.size(1), weight.size(2));
+  if (has_kernels && uses_grouped_mm && groups.rows > 0 && !bias.defined()) {
+    return multiply_with_grouped_mm(call, groups, x, weight);
+  }
+  Tensor y = call.empty({groups.rows, weight.size(2)});
+  if (has_kernels) {
+    multiply_on_tensor_cores(call, groups, x, weight, bias, y);
+    return y;
+  }
+  const int64_t end =
+      for_each_group(call, groups, x.size(1) * y.size(1), [&](int64_t g, auto rows) {
+        gemm_into(rows(y), rows(x), weight[g], bias.defined() ? bias[g] : bias);
+      });
+  if (end < groups.rows) y.slice(0, end).zero_();
+  return y;
+}
+
+void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,
+                   const Tensor& grad, bool accumulates) {
+  if (takes_kernels(call, groups, x.size(1), dy.size(1))) {
+    return reduce_on_tensor_cores(call, groups, x, dy, grad, accumulates);
+  }
+  for_each_group(call, groups, x.size(1) * dy.size(1), [&](int64_t g, auto rows) {
+    const Tensor block = grad[g], left = rows(x).t();
+    if (!accumulates || left.size(1) > 0)
+      gemm_into(block, left, rows(dy), accumulates ? block : Tensor());
+  });
+}
+
+void sum_groups(Call& call, const Groups& groups, const Tensor& dy, const Tensor& sums) {
+  if (takes_kernels(call, groups, dy.size(1), dy.size(1)))
+    return sum_on_tensor_cores(call, groups, dy, sums);
+  for_each_group(call, groups, dy.size(1), [&](int64_t g, auto rows) {
+    Tensor sum = sums[g];
+    at::sum_out(sum, rows(dy), 0);
+  });
+}
+
+}  // namespace torch_ext

@@ -1,0 +1,121 @@
+#include "ops/lstm/persistent.h"
+
+#include "ops/common/tensor_cores.h"
+#include "params/lstm_persistent.h"
+
+namespace torch_ext {
+namespace {
+
+template <class Element = void>
+Element* data_or_null(const Tensor& tensor) {
+  if (!tensor.defined()) return nullptr;
+  if constexpr (std::is_const_v<Element>) {
+    return static_cast<Element*>(tensor.const_data_ptr());
+  } else {
+    return static_cast<Element*>(tensor.mutable_data_ptr());
+  }
+}
+
+template <class Void>
+Strided<Void> strided(const Tensor& matrix) {
+  return {data_or_null<Void>(matrix), matrix.stride(0), matrix.stride(1)};
+}
+
+Strided<const void> read_matrix(Call& call, const Tensor& matrix) {
+  const bool is_readable = !matrix.is_neg() && matrix.stride(0) <= kLargestPersistentStride;
+  return strided<const void>(is_readable ? matrix : call.dense(matrix, call.type));
+}
+
+Strided<const void> read_weight(Call& call, const Tensor& weight) {
+  return read_matrix(call, weight.stride(1) == 1 ? weight : call.dense(weight, call.type));
+}
+
+PersistentForward describe(Call& call, const LstmDirection& direction) {
+  const LstmHistory& history = direction.history;
+  return {.weight_hh = read_weight(call, direction.weight_hh),
+          .bias_ih = data_or_null<const void>(call.dense(direction.bias_ih, call.type)),
+          .bias_hh = data_or_null<const void>(call.dense(direction.bias_hh, call.type)),
+          .hidden = data_or_null(direction.hidden),
+          .cell = data_or_null<float>(direction.cell),
+          .gates = data_or_null<float>(history.gates),
+          .output = strided<void>(direction.output),
+          .cell_before = data_or_null<float>(history.cell_before),
+          .hidden_before = data_or_null(history.hidden_before)};
+}
+
+PersistentBackward describe(Call& call, const LstmDirectionGradients& direction) {
+  return {.weight_hh = read_weight(call, direction.weight_hh),
+          .gates = data_or_null<const float>(direction.history.gates),
+          .cell_before = data_or_null<const float>(direction.history.cell_before),
+          .grad_output = read_matrix(call, direction.grad_output),
+          .grad_hidden = data_or_null<float>(direction.grad_hidden),
+          .grad_cell = data_or_null<float>(direction.grad_cell),
+          .grad_gates = data_or_null(direction.grad_gates)};
+}
+
+// A team that runs several slices in turn is done sooner if each has sequences of like length.
+// Where all slices run at once, the longest sequence decides in any order.
+Tensor order_for(const LstmBatch& batch, const LstmPlan& plan) {
+  const bool pays =
+      batch.lengths().defined() && batch.size > int64_t{plan.slice_size} * plan.teams_per_direction;
+  return pays ? batch.lengths().argsort(/*stable=*/true, 0, /*descending=*/true) : Tensor();
+}
+
+template <class Direction>
+void run(Call& call, const LstmBatch& batch, const LstmPlan& plan,
+         std::span<const Direction> directions) {
+  const Call::Scope scope(call);
+  const Tensor order = order_for(batch, plan);
+  const Tensor workspace = call.empty({plan.workspace_bytes()}, at::kByte);
+  PersistentLstm<decltype(describe(call, directions[0]))> params{
+      .dtype = kernel_type(call.type),
+      .steps = static_cast<int>(batch.steps),
+      .batch = static_cast<int>(batch.size),
+      .units = static_cast<int>(directions[0].weight_hh.size(1)),
+      .direction_count = static_cast<int>(directions.size()),
+      .lengths = data_or_null<const int64_t>(batch.lengths()),
+      .order = data_or_null<const int64_t>(order),
+      .plan = plan,
+      .workspace = workspace.mutable_data_ptr()};
+  for (size_t i = 0; i < directions.size(); ++i) {
+    params.directions[i] = describe(call, directions[i]);
+  }
+  launch_on_gpu(call, params);
+}
+
+}  // namespace
+
+PersistentChoice plan_persistent(const Call& call, const LstmShape& shape, int64_t steps,
+                                 bool has_projection) {
+  if (const char* obstacle = tensor_core_obstacle(call)) return {{}, obstacle};
+  if (has_projection) return {{}, "the persistent kernel has no projection"};
+  const int64_t rows = steps * shape.batch;
+  if (rows == 0 || shape.units == 0) return {{}, "the input or the state is empty"};
+  if (rows > kMostPersistentRows) {
+    return {{}, c10::str("steps * batch is ", rows, ", more than ", kMostPersistentRows)};
+  }
+
+  LstmDevice device{};
+  if constexpr (TORCH_EXT_WITH_CUDA) {
+    device::check_launch(cuda::describe_device(kernel_type(call.type), shape, device));
+  }
+  if (const std::optional<LstmPlan> plan = plan_lstm(shape, device)) return {plan};
+  return {{},
+          c10::str("hidden size ", shape.units, " needs ", shape.blocks_per_team(),
+                   " blocks resident at once, each with ",
+                   shape.shared_bytes(kSliceSizes[0], device.warps_per_block),
+                   " bytes of shared memory, and the GPU holds ",
+                   device.multiprocessors * device.occupancy[0])};
+}
+
+void run_persistent(Call& call, const LstmBatch& batch, const LstmPlan& plan,
+                    std::span<const LstmDirection> directions) {
+  run(call, batch, plan, directions);
+}
+
+void run_persistent(Call& call, const LstmBatch& batch, const LstmPlan& plan,
+                    std::span<const LstmDirectionGradients> directions) {
+  run(call, batch, plan, directions);
+}
+
+}  // namespace torch_ext

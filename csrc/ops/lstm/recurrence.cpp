@@ -1,0 +1,150 @@
+// The choice of a path, and the general one: a GEMM and the cell kernel for each step and
+// direction.
+#include "ops/lstm/recurrence.h"
+
+#include <ATen/ops/where.h>
+
+#include "ops/common/gemm.h"
+#include "ops/common/parallel.h"
+#include "ops/lstm/persistent.h"
+#include "params/lstm.h"
+
+namespace torch_ext {
+namespace {
+
+template <class Body>
+void for_each_step(const LstmBatch& batch, bool is_reversed, Body body) {
+  const Tensor& lengths = batch.lengths();
+  for (int64_t i = 0; i < batch.steps; ++i) {
+    body(LstmStep{is_reversed ? batch.steps - 1 - i : i, batch.steps,
+                  lengths.defined() ? lengths.const_data_ptr<int64_t>() : nullptr});
+  }
+}
+
+Tensor as_operand(const Call& call, const Tensor& weight) {
+  return weight.defined() ? weight.to(gemm_operand_type(call.device, call.type)) : weight;
+}
+
+// The CPU's BLAS takes up to three times as long over a few rows if the other operand is
+// transposed. A copy that is not costs about as much as ten steps.
+Tensor as_transposed_operand(const Call& call, const LstmBatch& batch, const Tensor& weight) {
+  const Tensor transposed = as_operand(call, weight).t();
+  const bool copy_pays = call.device.is_cpu() && batch.steps >= 16 && batch.size > 1;
+  return copy_pays ? transposed.contiguous() : transposed;
+}
+
+Tensor without_padding(const Tensor& rows, const Tensor& is_padding) {
+  return is_padding.defined() ? rows.masked_fill(is_padding, 0) : rows;
+}
+
+void run_general(Call& call, const LstmBatch& batch, const LstmDirection& direction,
+                 bool is_reversed) {
+  const LstmHistory& history = direction.history;
+  const Tensor weight_hh = as_transposed_operand(call, batch, direction.weight_hh);
+  const Tensor weight_hr = as_operand(call, direction.weight_hr);
+  const Tensor bias = direction.bias_ih.defined()
+                          ? direction.bias_ih.to(call.wide).add(direction.bias_hh)
+                          : Tensor();
+  const int64_t units = direction.cell.size(1);
+
+  for_each_step(batch, is_reversed, [&](const LstmStep& step) {
+    const Tensor gates = batch.at_step(history.gates, step.time);
+    const Tensor hidden = batch.running(direction.hidden, step.time);
+    const Tensor hidden_before = batch.at_step(history.hidden_before, step.time);
+    const Tensor output = batch.at_step(direction.output, step.time);
+    gemm_into(gates, hidden, weight_hh, gates);
+
+    LstmCellForward cell{.rows = gates.size(0),
+                         .cols = units,
+                         .step = step,
+                         .gates = Call::write(gates),
+                         .bias = call.read(bias),
+                         .cell = Call::write(direction.cell),
+                         .cell_before = Call::write(batch.at_step(history.cell_before, step.time))};
+    if (!weight_hr.defined()) {
+      cell.hidden = Call::write(hidden);
+      cell.hidden_before = Call::write(hidden_before);
+      cell.output = Call::write(output);
+      return call.launch(cell);
+    }
+
+    const Tensor unprojected = history.unprojected.defined()
+                                   ? batch.at_step(history.unprojected, step.time)
+                                   : call.empty({cell.rows, units});
+    cell.output = Call::write(unprojected);
+    call.launch(cell);
+    const Tensor is_padding = batch.padding_at(step.time);
+    if (hidden_before.defined()) hidden_before.copy_(without_padding(hidden, is_padding));
+    gemm_into(output, unprojected, weight_hr.t());
+    hidden.copy_(is_padding.defined() ? at::where(is_padding, hidden, output) : output);
+  });
+}
+
+void run_general(Call& call, const LstmBatch& batch, const LstmDirectionGradients& direction,
+                 bool is_reversed) {
+  const Tensor weight_hh = as_operand(call, direction.weight_hh);
+  const Tensor weight_hr = as_operand(call, direction.weight_hr);
+
+  for_each_step(batch, !is_reversed, [&](const LstmStep& step) {
+    const Tensor grad_hidden = batch.running(direction.grad_hidden, step.time);
+    const Tensor grad_gates = batch.at_step(direction.grad_gates, step.time);
+    Tensor grad_output = batch.at_step(direction.grad_output, step.time);
+    Tensor grad_unprojected = grad_hidden;
+    if (weight_hr.defined()) {
+      const Tensor is_padding = batch.padding_at(step.time);
+      const Tensor grad_projected = batch.at_step(direction.grad_projected, step.time);
+      grad_projected.copy_(without_padding(grad_hidden.add(grad_output), is_padding));
+      is_padding.defined() ? grad_hidden.masked_fill_(is_padding.logical_not(), 0)
+                           : grad_hidden.zero_();
+      grad_unprojected = gemm(call.wide, grad_projected, weight_hr);
+      grad_output.reset();
+    }
+    call.launch(LstmCellBackward{
+        .rows = grad_gates.size(0),
+        .cols = direction.grad_cell.size(1),
+        .step = step,
+        .gates = call.read(batch.at_step(direction.history.gates, step.time)),
+        .cell_before = call.read(batch.at_step(direction.history.cell_before, step.time)),
+        .grad_output = call.read(grad_output),
+        .grad_hidden = Call::write(grad_unprojected),
+        .grad_cell = Call::write(direction.grad_cell),
+        .grad_gates = Call::write(grad_gates)});
+    gemm_into(grad_hidden, grad_gates, weight_hh, grad_hidden);
+  });
+}
+
+template <class Direction>
+void run(Call& call, LstmPass pass, const LstmBatch& batch, std::span<const Direction> directions) {
+  const LstmShape shape{pass, batch.size, directions[0].weight_hh.size(0) / kLstmGates,
+                        std::ssize(directions)};
+  const auto [plan, obstacle] =
+      plan_persistent(call, shape, batch.steps, directions[0].weight_hr.defined());
+  const std::string path = plan ? "persistent kernel" : "general path";
+  call.log(pass == LstmPass::Forward ? path : path + ", backward", obstacle);
+  if (plan) return run_persistent(call, batch, *plan, directions);
+
+  const auto run_direction = [&](Call& own_call, int64_t i) {
+    run_general(own_call, batch, directions[i], /*is_reversed=*/i == 1);
+  };
+  // A thread for each direction, unless that idles others which a step is large enough to use.
+  const int64_t weights = directions[0].weight_hh.numel();
+  const bool idles_others =
+      count_threads(call) > shape.directions && batch.size * weights > kLeastParallelWork;
+  if (weights <= kCoreMatrixSize && !idles_others) {
+    return in_parallel(call, shape.directions, run_direction);
+  }
+  for (int64_t i = 0; i < shape.directions; ++i) run_direction(call, i);
+}
+
+}  // namespace
+
+void recur(Call& call, const LstmBatch& batch, std::span<const LstmDirection> directions) {
+  run(call, LstmPass::Forward, batch, directions);
+}
+
+void recur_backward(Call& call, const LstmBatch& batch,
+                    std::span<const LstmDirectionGradients> directions) {
+  run(call, LstmPass::Backward, batch, directions);
+}
+
+}  // namespace torch_ext

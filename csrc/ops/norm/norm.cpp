@@ -1,0 +1,80 @@
+#include "ops/norm/norm.h"
+
+#include <ATen/ops/sum.h>
+
+#include <algorithm>
+
+#include "params/norm.h"
+
+namespace torch_ext {
+namespace {
+
+ConstRows read_weights(Call& call, const Norm& norm, const Tensor& weights) {
+  if (!weights.defined()) return {};
+  const ScalarType type = norm.x.scalar_type();
+  return call.read(call.dense(weights, weights.scalar_type() == type ? type : wide_type(type)),
+                   norm.dims);
+}
+
+// Enough shares to occupy the device, and few enough that their sums are small beside the input.
+// The count does not depend on the number of threads, and so neither does the result.
+int64_t count_shares(const Call& call, const Extent& extent, int64_t element_size) {
+  const auto [rows, cols] = extent;
+  if (call.device.is_cpu()) {
+    return std::min(ceil_div(rows, 32), std::max<int64_t>(16, (1 << 20) / cols));
+  }
+  const int64_t blocks_per_sm = std::clamp<int64_t>(32768 / (cols * element_size), 1, 4);
+  return std::min(ceil_div(rows, 4), blocks_per_sm * device::multiprocessor_count(call.device));
+}
+
+}  // namespace
+
+void norm_forward(Call& call, const Norm& norm, const Tensor& beta, double eps, const Tensor& y) {
+  const auto [rows, cols] = Extent(norm.x, norm.dims);
+  if (cols == 0) {
+    norm.rstd.fill_(1 / std::sqrt(eps));
+    if (norm.mean.defined()) norm.mean.zero_();
+  }
+  call.launch(NormForward{.rows = rows,
+                          .cols = cols,
+                          .x = call.read(norm.x, norm.dims),
+                          .gamma = read_weights(call, norm, norm.gamma),
+                          .beta = read_weights(call, norm, beta),
+                          .eps = eps,
+                          .y = Call::write(y, norm.dims),
+                          .mean = norm.mean.defined() ? norm.mean.mutable_data_ptr() : nullptr,
+                          .rstd = norm.rstd.mutable_data_ptr()});
+}
+
+void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGradients& gradients) {
+  const Extent extent(norm.x, norm.dims);
+  const bool is_layer_norm = norm.mean.defined();
+  const ScalarType wide = wide_type(norm.x.scalar_type());
+  const int64_t shares = norm.x.numel() > 0 ? count_shares(call, extent, norm.x.element_size()) : 0;
+  const Tensor dgamma_shares = call.empty({shares, extent.cols}, wide);
+  const Tensor dbeta_shares = is_layer_norm ? call.empty({shares, extent.cols}, wide) : Tensor();
+  call.launch(
+      NormBackward{.rows = extent.rows,
+                   .cols = extent.cols,
+                   .dy = call.read(dy, norm.dims),
+                   .x = call.read(norm.x, norm.dims),
+                   .gamma = read_weights(call, norm, norm.gamma),
+                   .mean = is_layer_norm ? call.dense(norm.mean, wide).const_data_ptr() : nullptr,
+                   .rstd = call.dense(norm.rstd, wide).const_data_ptr(),
+                   .residual_grad = call.read(gradients.residual_grad, norm.dims),
+                   .dx = Call::write(gradients.dx, norm.dims),
+                   .quantisation = gradients.quantisation,
+                   .shares = shares,
+                   .dgamma_shares = Call::write(dgamma_shares),
+                   .dbeta_shares = Call::write(dbeta_shares)});
+
+  const auto add_up = [&](const Tensor& total, const Tensor& parts) {
+    if (!total.defined()) return;
+    Tensor flat = total.view({extent.cols});
+    at::sum_out(flat, parts, 0);
+  };
+  add_up(gradients.dgamma, dgamma_shares);
+  add_up(gradients.dbeta, dbeta_shares);
+}
+
+}  // namespace torch_ext

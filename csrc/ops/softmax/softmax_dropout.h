@@ -1,0 +1,54 @@
+// Masked softmax with dropout over the last dimension, for the op of that name and for attention.
+#pragma once
+
+#include <c10/util/SmallVector.h>
+
+#include "ops/common/dropout.h"
+#include "params/softmax.h"
+
+namespace torch_ext {
+
+// Has the scores' rank, and broadcasts to their shape. Floats are added.
+struct Mask {
+  Tensor values;
+  bool hides = true;  // the truth value that hides
+
+  bool is_additive() const { return values.is_floating_point(); }
+};
+
+// Bool, uint8, fp32 or the call's type, on the call's device.
+void check_mask_type(const Call& call, std::string_view name, const Tensor& mask);
+void check_mask_sizes(const Call& call, std::string_view name, const Tensor& mask, Sizes scores);
+
+// How scores become probabilities, and then the result.
+struct Softmax {
+  double scale = 1;
+  c10::SmallVector<Mask, Logits::kMaxMasks> masks;
+  std::optional<int64_t> causal_diagonal;  // query i sees the keys up to i + this
+  DropoutSource dropout;
+  int64_t first_row = 0;  // of these scores among all that the dropout key covers
+};
+
+// Tensors of the scores' shape, but for the statistics. All but `out` are optional.
+struct SoftmaxResults {
+  Tensor out;
+  Tensor stats;  // wide, [rows, 2]
+  Tensor probabilities, keep;
+};
+
+void run_softmax_forward(Call& call, const Softmax& softmax, const Tensor& scores,
+                         const SoftmaxResults& results);
+
+struct SoftmaxGradients {
+  Tensor scores;
+  Tensor logits;  // optional; wide
+  Tensor out;     // optional; not a gradient, but the forward result once more
+};
+
+// P comes from `saved.probabilities`, or else from the scores. `saved.stats` spare it a pass over
+// them, but fit only the very bits that forward saw. Wide scores can do without.
+void run_softmax_backward(Call& call, const Softmax& softmax, const Tensor& scores,
+                          const SoftmaxResults& saved, const Tensor& grad_out,
+                          const SoftmaxGradients& gradients);
+
+}  // namespace torch_ext

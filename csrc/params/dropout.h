@@ -1,0 +1,81 @@
+// Dropout as a pure function of a key and a position, the same on every device.
+//
+// A row is cut into patches of 16 columns. One Philox call, counted by (patch, row), gives each
+// column of its patch a byte, and the column is kept if that byte reaches the patch's threshold.
+#pragma once
+
+#include "params/rows.h"
+
+namespace torch_ext {
+
+// Philox4x32 (Salmon et al., "Parallel random numbers: as easy as 1, 2, 3"), with the fewest rounds
+// that its authors found to pass BigCrush.
+namespace philox {
+
+constexpr int kRounds = 7;
+constexpr uint32_t kMultiplier0 = 0xD2511F53, kMultiplier1 = 0xCD9E8D57;
+constexpr uint32_t kKeyStep0 = 0x9E3779B9, kKeyStep1 = 0xBB67AE85;
+
+struct Bits {
+  uint32_t words[4];
+};
+
+TORCH_EXT_HOST_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
+#ifdef __CUDA_ARCH__
+  return __umulhi(a, b);  // from a 64-bit product, nvcc leaves an addition of zero behind
+#else
+  return uint64_t{a} * b >> 32;
+#endif
+}
+
+TORCH_EXT_HOST_DEVICE Bits generate(uint64_t key, uint64_t row, uint64_t patch) {
+  auto key0 = static_cast<uint32_t>(key), key1 = static_cast<uint32_t>(key >> 32);
+  Bits bits{{static_cast<uint32_t>(patch), static_cast<uint32_t>(patch >> 32),
+             static_cast<uint32_t>(row), static_cast<uint32_t>(row >> 32)}};
+  for (int round = 0; round < kRounds; ++round) {
+    bits = {{high_product(kMultiplier1, bits.words[2]) ^ bits.words[1] ^ key0,
+             kMultiplier1 * bits.words[2],
+             high_product(kMultiplier0, bits.words[0]) ^ bits.words[3] ^ key1,
+             kMultiplier0 * bits.words[0]}};
+    key0 += kKeyStep0;
+    key1 += kKeyStep1;
+  }
+  return bits;
+}
+
+}  // namespace philox
+
+// With neither a key nor a stored mask, everything is kept.
+struct Dropout {
+  static constexpr int kPatch = 16;
+  static constexpr int kRateBits = 24;
+
+  const int64_t* key = nullptr;  // one word, on the device
+  uint32_t rate = 0;             // p * 2^kRateBits
+  double keep_scale = 1;         // 1 / (1 - p), and 0 at p = 1
+  int64_t first_row = 0;         // the position of a launch's row 0 in the whole tensor
+  ConstRows stored;              // bytes, non-zero keeps; takes the place of the key
+
+  TORCH_EXT_HOST_DEVICE explicit operator bool() const { return key != nullptr || stored; }
+
+  // In 0..256. A byte only resolves p to 1/256, so the fraction of 256 p is rounded up in that
+  // share of the patches. They are picked by a low-discrepancy sequence that starts at the key.
+  TORCH_EXT_HOST_DEVICE uint32_t threshold(uint64_t key_value, uint64_t row, uint64_t patch) const {
+    const uint32_t phase = static_cast<uint32_t>(key_value ^ (key_value >> 32)) +
+                           static_cast<uint32_t>(patch) * 0xC13FA9A9U +
+                           static_cast<uint32_t>(row) * 0x91E10DA5U;
+    return (rate + (phase >> 16)) >> 16;
+  }
+};
+
+// out = dropout(input) + residual. Without a residual it is also its own backward.
+struct DropoutAdd {
+  int64_t rows, cols;
+  ConstRows input;
+  ConstRows residual;  // optional
+  Dropout dropout;
+  Rows out;
+  Rows keep;  // optional; bytes, 1 where kept
+};
+
+}  // namespace torch_ext

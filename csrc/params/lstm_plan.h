@@ -1,0 +1,111 @@
+// How the persistent LSTM kernels spread a layer over a GPU.
+//
+// A block owns 16 hidden units, and holds their share of W_hh in shared memory. A team has one
+// block for each 16 units, and runs one direction of a slice of 8, 16 or 32 sequences. Its blocks
+// wait for each other at every step, so all of them must be resident at once. Where there are more
+// slices or directions than teams, a team runs several in turn.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <optional>
+
+#include "params/lstm.h"
+
+namespace torch_ext {
+
+enum class LstmPass { Forward, Backward };
+
+constexpr int kUnitsPerBlock = 16;
+constexpr int kUnitsPerChunk = 32;  // a warp's step along the sum
+constexpr std::array kSliceSizes{8, 16, 32};
+
+// Forward exchanges h and sums up four gates; backward exchanges four gradients and sums up one.
+TORCH_EXT_HOST_DEVICE constexpr int values_per_unit(LstmPass pass) {
+  return pass == LstmPass::Forward ? 1 : kLstmGates;
+}
+
+TORCH_EXT_HOST_DEVICE constexpr int sums_per_unit(LstmPass pass) {
+  return kLstmGates / values_per_unit(pass);
+}
+
+// A warp's partial sums for two sequences. The 32 spare bytes spread its stores over the banks.
+TORCH_EXT_HOST_DEVICE constexpr int partial_sum_bytes(LstmPass pass) {
+  return 2 * kUnitsPerBlock * sums_per_unit(pass) * int{sizeof(float)} + 32;
+}
+
+// A team's counter has a cache line to itself.
+constexpr int kCounterBytes = 128;
+
+struct LstmShape {
+  LstmPass pass;
+  int64_t batch, units, directions;  // none is zero
+
+  constexpr int64_t blocks_per_team() const { return ceil_div(units, kUnitsPerBlock); }
+  constexpr int64_t chunks() const { return ceil_div(units, kUnitsPerChunk); }
+
+  constexpr int64_t shared_bytes(int slice_size, int warps) const {
+    const int64_t weights = chunks() * kUnitsPerChunk * kLstmGates * kUnitsPerBlock;
+    return weights * sizeof(uint16_t) + int64_t{warps} * slice_size / 2 * partial_sum_bytes(pass);
+  }
+
+  // What a team exchanges in one step.
+  constexpr int64_t message_bytes(int slice_size) const {
+    return slice_size * chunks() * kUnitsPerChunk * values_per_unit(pass) * sizeof(uint16_t);
+  }
+};
+
+struct LstmDevice {
+  int multiprocessors;
+  int shared_bytes_per_block;
+  int warps_per_block;  // as the kernels were compiled
+  // For each slice size, how many blocks with the shape's shared memory a multiprocessor holds.
+  std::array<int, kSliceSizes.size()> occupancy;
+};
+
+struct LstmPlan {
+  int slice_size;
+  int blocks_per_team, teams_per_direction, directions_at_once;
+  int shared_bytes, message_bytes;
+  int64_t turns;  // the most slices that one team runs
+
+  constexpr int teams() const { return teams_per_direction * directions_at_once; }
+
+  // Each team has a counter and two messages, which it uses by turns.
+  TORCH_EXT_HOST_DEVICE constexpr int workspace_bytes_per_team() const {
+    return kCounterBytes + 2 * message_bytes;
+  }
+  constexpr int64_t workspace_bytes() const {
+    return int64_t{teams()} * workspace_bytes_per_team();
+  }
+};
+
+// Every turn pays for each step's exchange, so the plan with the fewest turns wins. Among equals
+// the smallest slices do, as they have the least work in a step and stop soonest.
+constexpr std::optional<LstmPlan> plan_lstm(const LstmShape& shape, const LstmDevice& device) {
+  const int64_t blocks_per_team = shape.blocks_per_team();
+  std::optional<LstmPlan> best;
+  for (size_t i = 0; i < kSliceSizes.size(); ++i) {
+    const int size = kSliceSizes[i];
+    const int64_t resident_teams =
+        int64_t{device.multiprocessors} * device.occupancy[i] / blocks_per_team;
+    const int64_t shared_bytes = shape.shared_bytes(size, device.warps_per_block);
+    if (shared_bytes > device.shared_bytes_per_block || resident_teams == 0) continue;
+
+    const int64_t at_once = std::min(shape.directions, resident_teams);
+    const int64_t slices = ceil_div(shape.batch, size);
+    const int64_t teams = std::min(slices, resident_teams / at_once);
+    const int64_t turns = ceil_div(slices, teams) * ceil_div(shape.directions, at_once);
+    if (best && best->turns <= turns) continue;
+    best = LstmPlan{.slice_size = size,
+                    .blocks_per_team = static_cast<int>(blocks_per_team),
+                    .teams_per_direction = static_cast<int>(teams),
+                    .directions_at_once = static_cast<int>(at_once),
+                    .shared_bytes = static_cast<int>(shared_bytes),
+                    .message_bytes = static_cast<int>(shape.message_bytes(size)),
+                    .turns = turns};
+  }
+  return best;
+}
+
+}  // namespace torch_ext

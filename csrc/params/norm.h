@@ -1,0 +1,38 @@
+// RMSNorm, and layer norm, which also subtracts the mean and adds beta.
+//
+// With u = (x - mean) * rstd and v = dy * gamma:
+//   y  = u * gamma + beta
+//   dx = (v - u * mean(u * v) - mean(v)) * rstd      (RMSNorm has no mean(v))
+#pragma once
+
+#include "params/quantise.h"
+
+namespace torch_ext {
+
+struct NormForward {
+  int64_t rows, cols;
+  ConstRows x;
+  ConstRows gamma, beta;  // optional; one row, of x's type or wide
+  double eps;
+  Rows y;
+  void* mean = nullptr;  // [rows], wide; makes this a layer norm
+  void* rstd;            // [rows], wide
+};
+
+struct NormBackward {
+  int64_t rows, cols;
+  ConstRows dy, x;
+  ConstRows gamma;             // optional; one row, of x's type or wide
+  const void* mean = nullptr;  // [rows], wide; makes this a layer norm
+  const void* rstd;            // [rows], wide
+  ConstRows residual_grad;     // optional, layer norm only; added to dx
+  Rows dx;                     // x's type; or bytes, RMSNorm only
+  Quantisation quantisation;   // if dx holds bytes
+
+  // The rows are dealt into shares, whose sums the caller adds: reproducible, with no atomics.
+  int64_t shares;
+  Rows dgamma_shares;  // [shares, cols], wide
+  Rows dbeta_shares;   // likewise, layer norm only
+};
+
+}  // namespace torch_ext

@@ -1,0 +1,20 @@
+#pragma once
+
+#include "params/rows.h"
+
+namespace torch_ext {
+
+// out = input * silu(gate). `out` may be exactly `input` or `gate`.
+struct SwigluForward {
+  int64_t rows, cols;
+  ConstRows input, gate;
+  Rows out;
+};
+
+struct SwigluBackward {
+  int64_t rows, cols;
+  ConstRows grad_out, input, gate;
+  Rows grad_input, grad_gate;
+};
+
+}  // namespace torch_ext

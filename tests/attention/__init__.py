@@ -1,0 +1,1 @@
+"""Attention: the function, the modules and the raw passes."""

@@ -1,0 +1,1 @@
+"""Patched models, Apex and distributed training."""

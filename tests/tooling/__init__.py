@@ -1,0 +1,1 @@
+"""The build, the docs, the benchmarks and the suite itself."""

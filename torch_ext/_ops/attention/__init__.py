@@ -1,0 +1,1 @@
+"""Attention, alone and as a block with its projections."""

@@ -1,0 +1,106 @@
+"""Which LSTMs go to `torch.lstm`, and so to cuDNN or oneDNN."""
+
+from collections.abc import Iterator
+from enum import Enum
+from typing import Literal, NamedTuple
+
+import torch
+
+from torch_ext._ops.common.backends import Backend, Gpu, Row, Table
+
+
+class Option(Enum):
+    PACKED = "a PackedSequence"
+    HOST_LENGTHS = "lengths"
+    PROJECTION = "a projection"
+    DROPOUT = "dropout"
+    DEVICE_LENGTHS = "lengths on the GPU, which the host would have to wait for"
+    REDRAWN_DROPOUT = "dropout that a compiled backward pass would draw again"
+    EMPTY = "an empty input or state"
+
+
+class LstmCall(NamedTuple):
+    gpu: Gpu | None  # None on the CPU.
+    dtype: torch.dtype
+    features: int
+    units: int
+    layers: int
+    directions: int
+    # None under torch.compile.
+    steps: int | None
+    batch: int | None
+    # How often our persistent kernel goes through time; 0 if it cannot run the call. Under
+    # torch.compile, for a batch of one.
+    waves: int
+
+    lengths: Literal["packed", "host", "device"] | None
+    has_projection: bool
+    has_dropout: bool
+    redraws_dropout: bool
+    is_empty: bool
+    needs_grad: bool
+    has_library: bool  # cuDNN or oneDNN is built in and enabled.
+
+    def options(self) -> Iterator[Option]:
+        asked = {
+            Option.PACKED: self.lengths == "packed",
+            Option.HOST_LENGTHS: self.lengths == "host",
+            Option.PROJECTION: self.has_projection,
+            Option.DROPOUT: self.has_dropout,
+            Option.DEVICE_LENGTHS: self.lengths == "device",
+            Option.REDRAWN_DROPOUT: self.redraws_dropout,
+            Option.EMPTY: self.is_empty,
+        }
+        return (option for option, is_asked in asked.items() if is_asked)
+
+
+CUDNN: Backend[LstmCall] = Backend(
+    "cuDNN",
+    options=frozenset({Option.PACKED, Option.HOST_LENGTHS, Option.PROJECTION, Option.DROPOUT}),
+    needs={
+        "a GPU": lambda call: call.gpu is not None,
+        "to be enabled": lambda call: call.has_library,
+        "fewer than 65536 steps": lambda call: (call.steps or 0) < 2**16,
+    },
+)
+
+ONEDNN: Backend[LstmCall] = Backend(
+    "oneDNN",
+    options=frozenset(),
+    needs={
+        "the CPU": lambda call: call.gpu is None,
+        "to be enabled": lambda call: call.has_library,
+        "float32, as it would round a 16-bit cell state at every step": lambda call: (
+            call.dtype == torch.float32
+        ),
+    },
+)
+
+
+def _cudnn_is_persistent(call: LstmCall) -> bool:
+    """PyTorch's conditions, from `get_algo` in aten/src/ATen/native/cudnn/RNN.cpp."""
+    if call.gpu is None or call.lengths is not None:
+        return False
+    if call.units <= 192:
+        return True
+    capability = call.gpu.capability
+    suits_gpu = capability >= 80 and capability % 10 != 6 and call.gpu.multiprocessors >= 98
+    suits_sizes = call.units <= 1024 and call.units % 128 == call.features % 128 == 0
+    suits_batch = call.batch is not None and call.batch <= 128 and call.batch % 8 == 0
+    is_simple = call.dtype == torch.float16 and call.layers == call.directions == 1
+    return suits_gpu and suits_sizes and suits_batch and is_simple
+
+
+TABLE: Table[LstmCall] = Table(
+    # It packs the weights once for all steps. docs/performance.md has the timings.
+    Row(ONEDNN, "it is faster on a dense float32 batch", lambda call: call.gpu is None),
+    # Our general path calls ATen at every step, where cuDNN launches from a loop of its own.
+    Row(CUDNN, "our persistent kernel does not take the call", lambda call: call.waves == 0),
+    # Each wave pays for an exchange between blocks at every step, where cuDNN's two launches a step
+    # serve the whole batch.
+    Row(CUDNN, "our persistent kernel would need more than 4 waves", lambda call: call.waves > 4),
+    Row(CUDNN, "it has a persistent kernel for this dense batch", _cudnn_is_persistent),
+    Row(
+        None, "the persistent kernel takes the batch in few waves", lambda call: 0 < call.waves <= 4
+    ),
+)
