@@ -18,11 +18,12 @@ std::tuple<int, int, int> describe_gpu(const std::string& op, c10::Device gpu) {
 }
 
 bool has_tensor_core_kernels(int target, ScalarType dtype) {
-  return tensor_core_obstacle(target, dtype) == nullptr;
+  return tensor_core_unsupported_reason(target, dtype) == nullptr;
 }
 
 bool has_fused_attention(int target, ScalarType dtype, int64_t head_size, int64_t value_size) {
-  return has_tensor_core_kernels(target, dtype) && !fused_size_obstacle(head_size, value_size);
+  return has_tensor_core_kernels(target, dtype) &&
+         !fused_size_unsupported_reason(head_size, value_size);
 }
 
 // How often the persistent kernel would go through time in a layer; 0 if it cannot run one.

@@ -1,4 +1,4 @@
-// Dropout as a pure function of a key and a position, the same on every device.
+// Dropout as a pure function of a seed and a position, the same on every device.
 //
 // A row is cut into patches of 16 columns. One Philox call, counted by (patch, row), gives each
 // column of its patch a byte, and the column is kept if that byte reaches the patch's threshold.
@@ -28,8 +28,8 @@ TORCH_EXT_HOST_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
 #endif
 }
 
-TORCH_EXT_HOST_DEVICE Bits generate(uint64_t key, uint64_t row, uint64_t patch) {
-  auto key0 = static_cast<uint32_t>(key), key1 = static_cast<uint32_t>(key >> 32);
+TORCH_EXT_HOST_DEVICE Bits generate(uint64_t seed, uint64_t row, uint64_t patch) {
+  auto key0 = static_cast<uint32_t>(seed), key1 = static_cast<uint32_t>(seed >> 32);
   Bits bits{{static_cast<uint32_t>(patch), static_cast<uint32_t>(patch >> 32),
              static_cast<uint32_t>(row), static_cast<uint32_t>(row >> 32)}};
   for (int round = 0; round < kRounds; ++round) {
@@ -45,23 +45,24 @@ TORCH_EXT_HOST_DEVICE Bits generate(uint64_t key, uint64_t row, uint64_t patch) 
 
 }  // namespace philox
 
-// With neither a key nor a stored mask, everything is kept.
+// With neither a seed nor a stored mask, everything is kept.
 struct Dropout {
   static constexpr int kPatch = 16;
   static constexpr int kRateBits = 24;
 
-  const int64_t* key = nullptr;  // one word, on the device
-  uint32_t rate = 0;             // p * 2^kRateBits
-  double keep_scale = 1;         // 1 / (1 - p), and 0 at p = 1
-  int64_t first_row = 0;         // the position of a launch's row 0 in the whole tensor
-  ConstRows stored;              // bytes, non-zero keeps; takes the place of the key
+  const int64_t* seed = nullptr;  // one word, on the device
+  uint32_t rate = 0;              // p * 2^kRateBits
+  double keep_scale = 1;          // 1 / (1 - p), and 0 at p = 1
+  int64_t first_row = 0;          // the position of a launch's row 0 in the whole tensor
+  ConstRows stored;               // bytes, non-zero keeps; takes the place of the seed
 
-  TORCH_EXT_HOST_DEVICE explicit operator bool() const { return key != nullptr || stored; }
+  TORCH_EXT_HOST_DEVICE explicit operator bool() const { return seed != nullptr || stored; }
 
   // In 0..256. A byte only resolves p to 1/256, so the fraction of 256 p is rounded up in that
-  // share of the patches. They are picked by a low-discrepancy sequence that starts at the key.
-  TORCH_EXT_HOST_DEVICE uint32_t threshold(uint64_t key_value, uint64_t row, uint64_t patch) const {
-    const uint32_t phase = static_cast<uint32_t>(key_value ^ (key_value >> 32)) +
+  // share of the patches. They are picked by a low-discrepancy sequence that starts at the seed.
+  TORCH_EXT_HOST_DEVICE uint32_t threshold(uint64_t seed_value, uint64_t row,
+                                           uint64_t patch) const {
+    const uint32_t phase = static_cast<uint32_t>(seed_value ^ (seed_value >> 32)) +
                            static_cast<uint32_t>(patch) * 0xC13FA9A9U +
                            static_cast<uint32_t>(row) * 0x91E10DA5U;
     return (rate + (phase >> 16)) >> 16;

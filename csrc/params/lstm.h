@@ -21,9 +21,9 @@ struct LstmStep {
 struct LstmCellForward {
   int64_t rows, cols;
   LstmStep step;
-  Rows gates;      // wide; comes in before bias and activation, and leaves after them
-  ConstRows bias;  // optional; one row of gates, wide
-  Rows cell;       // wide
+  Rows gates;      // opmath; comes in before bias and activation, and leaves after them
+  ConstRows bias;  // optional; one row of gates, opmath
+  Rows cell;       // opmath
   Rows hidden;     // optional
   Rows output;     // zero in the padding
   // Optional copies of the states as they came in, for backward. They and the gates are zero in the
@@ -36,7 +36,7 @@ struct LstmCellBackward {
   LstmStep step;
   ConstRows gates, cell_before;  // as forward left them
   ConstRows grad_output;         // optional; not read in the padding
-  // These two are wide, and stand still in the padding.
+  // These two are opmath, and stand still in the padding.
   Rows grad_hidden;  // added to grad_output, then cleared for the next GEMM to add into
   Rows grad_cell;    // of the new cell coming in, of `cell_before` going out
   Rows grad_gates;   // before activation; zero in the padding

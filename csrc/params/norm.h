@@ -12,26 +12,26 @@ namespace torch_ext {
 struct NormForward {
   int64_t rows, cols;
   ConstRows x;
-  ConstRows gamma, beta;  // optional; one row, of x's type or wide
+  ConstRows gamma, beta;  // optional; one row, of x's type or opmath
   double eps;
   Rows y;
-  void* mean = nullptr;  // [rows], wide; makes this a layer norm
-  void* rstd;            // [rows], wide
+  void* mean = nullptr;  // [rows], opmath; makes this a layer norm
+  void* rstd;            // [rows], opmath
 };
 
 struct NormBackward {
   int64_t rows, cols;
   ConstRows dy, x;
-  ConstRows gamma;             // optional; one row, of x's type or wide
-  const void* mean = nullptr;  // [rows], wide; makes this a layer norm
-  const void* rstd;            // [rows], wide
+  ConstRows gamma;             // optional; one row, of x's type or opmath
+  const void* mean = nullptr;  // [rows], opmath; makes this a layer norm
+  const void* rstd;            // [rows], opmath
   ConstRows residual_grad;     // optional, layer norm only; added to dx
   Rows dx;                     // x's type; or bytes, RMSNorm only
   Quantisation quantisation;   // if dx holds bytes
 
   // The rows are dealt into shares, whose sums the caller adds: reproducible, with no atomics.
   int64_t shares;
-  Rows dgamma_shares;  // [shares, cols], wide
+  Rows dgamma_shares;  // [shares, cols], opmath
   Rows dbeta_shares;   // likewise, layer norm only
 };
 

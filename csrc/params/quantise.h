@@ -81,7 +81,7 @@ TORCH_EXT_HOST_DEVICE float decode(CodeFormat format, uint32_t code) {
 
 // One number that the caller holds either on the device or on the host.
 struct Number {
-  const void* on_device = nullptr;  // wide
+  const void* on_device = nullptr;  // opmath
   double on_host = 0;
 
   template <class W>
@@ -95,7 +95,7 @@ struct Quantisation {
   CodeFormat format = CodeFormat::Int8;
   bool divide = true;
   Number scale, offset;
-  void* row_scales = nullptr;  // [rows], wide: if given, each row finds and reports its own scale
+  void* row_scales = nullptr;  // [rows], opmath: if given, each row finds and reports its own scale
 };
 
 // The scale that maps a row's largest magnitude to the format's. A maximum skips NaN, so the caller
@@ -112,7 +112,7 @@ struct Dequantise {
   ConstRows codes;
   CodeFormat format;
   bool divide;
-  ConstRows scales;  // optional; wide, broadcast over the codes
+  ConstRows scales;  // optional; opmath, broadcast over the codes
   Number scale;      // without `scales`
   Number offset;
   Rows out;

@@ -15,9 +15,9 @@ namespace torch_ext {
 // Byte stands for masks and for quantised codes.
 enum class Dtype { Float16, BFloat16, Float32, Float64, Byte };
 
-// The type that arithmetic on T runs in. Comments call a tensor of this type "wide".
+// The type that arithmetic on T runs in. Comments call a tensor of this type "opmath".
 template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
+using opmath_t = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 TORCH_EXT_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;

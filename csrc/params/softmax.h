@@ -6,7 +6,7 @@ namespace torch_ext {
 
 // Floats are added to the scores, and hide them if they are -inf. Bytes hide by their truth.
 struct ScoreMask {
-  ConstRows values;   // bytes, the probabilities' type or wide; rows may repeat
+  ConstRows values;   // bytes, the probabilities' type or opmath; rows may repeat
   bool hides = true;  // the truth value of a byte that hides
 };
 
@@ -14,7 +14,7 @@ struct ScoreMask {
 struct Logits {
   static constexpr int kMaxMasks = 2;
 
-  ConstRows scores;  // the probabilities' type or wide
+  ConstRows scores;  // the probabilities' type or opmath
   double scale = 1;
   int mask_count = 0;
   ScoreMask masks[kMaxMasks];
@@ -54,11 +54,11 @@ struct SoftmaxDropoutBackward {
   int64_t rows, cols;
   ConstRows grad_out;  // the scores' type
   Logits logits;
-  const void* stats = nullptr;  // with `logits`, gives P again; optional if the scores are wide
+  const void* stats = nullptr;  // with `logits`, gives P again; optional if the scores are opmath
   ConstRows probabilities;      // or P as it was stored
   Dropout dropout;
   Rows grad_scores;  // the probabilities' type
-  Rows grad_logits;  // optional; wide
+  Rows grad_logits;  // optional; opmath
   Rows out;          // optional; the forward result once more
 };
 

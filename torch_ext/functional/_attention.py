@@ -18,7 +18,7 @@ from torch_ext._ops.common.arguments import (
     as_scale,
     check_optional_tensors,
     check_tensors,
-    dropout_keys,
+    dropout_seeds,
 )
 from torch_ext._ops.common.autocast import autocast_type, cast, widen_mask
 from torch_ext._ops.common.autograd import needs_grad
@@ -123,7 +123,7 @@ def _attend(
             else:
                 bindings.check_attention(*tensors, p)
             return attend_in_pytorch(call, *tensors, p=p, scale=scale, causal_bias=causal_bias)
-    keys = dropout_keys(query, p, training=True)
+    keys = dropout_seeds(query, p, training=True)
     out: Tensor = attention_op(*tensors, keys, p, scale, int(causal))
     return out
 

@@ -52,7 +52,7 @@ class _GroupedMatmul(torch.autograd.Function):
         ctx.is_column_major = matrices.stride(1) < matrices.stride(2)
         ctx.allow_trailing, ctx.is_linear = allow_trailing, is_linear
         ctx.uses_grouped_mm = uses_grouped_mm
-        ctx.is_wide = [_grad_type(p) == torch.float32 for p in (weight, bias)]
+        ctx.is_opmath = [_grad_type(p) == torch.float32 for p in (weight, bias)]
         # An attribute, as FSDP2 shows main_grad only during backward.
         ctx.parameter = weight if honours_main_grad else None
         return y
@@ -73,12 +73,12 @@ class _GroupedMatmul(torch.autograd.Function):
             if getattr(ctx.parameter, "main_grad", None) is not None:
                 grad_weight = add_to_main_grad(ctx, _grad_type(ctx.parameter), rows, cols, *groups)
             elif ctx.is_column_major:  # laid out as the weight is, to spare a copy
-                grad_weight = reduce(cols, rows, *groups, ctx.is_wide[0]).mT
+                grad_weight = reduce(cols, rows, *groups, ctx.is_opmath[0]).mT
             else:
-                grad_weight = reduce(rows, cols, *groups, ctx.is_wide[0])
+                grad_weight = reduce(rows, cols, *groups, ctx.is_opmath[0])
         if ctx.needs_input_grad[2]:
             add_up = overload_for(ops.grouped_bias_grad, dy, group_ends)
-            grad_bias = add_up(dy, *groups, ctx.is_wide[1])
+            grad_bias = add_up(dy, *groups, ctx.is_opmath[1])
         return dx, grad_weight, grad_bias, None, None, None, None, None, None
 
 

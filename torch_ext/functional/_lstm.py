@@ -10,8 +10,8 @@ from torch_ext._ops.common.arguments import (
     Indices,
     as_indices,
     check_tensors,
-    dropout_keys,
-    wide_type,
+    dropout_seeds,
+    opmath_type,
 )
 from torch_ext._ops.common.autocast import autocast_type, cast
 from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
@@ -103,7 +103,7 @@ def _prepare(
         weights = [cast(weight, dtype) for weight in weights]
     if hx is None:
         slots = num_layers * (2 if bidirectional else 1)
-        cell_type = input.dtype if dtype is None else wide_type(input.dtype)
+        cell_type = input.dtype if dtype is None else opmath_type(input.dtype)
         hx = _zero_state(input, weights, max(slots, 0), cell_type)
     else:
         check_state("lstm", hx)
@@ -147,7 +147,7 @@ def _run(
         if packed is not None:
             padded, lengths = pad_packed_sequence(packed)
             arguments = arguments._replace(input=padded, lengths=lengths)
-        keys = dropout_keys(input, dropout, training, uses=arguments.num_layers - 1)
+        keys = dropout_seeds(input, dropout, training, uses=arguments.num_layers - 1)
         output, h_n, c_n = lstm_op(arguments, dropout, keys)
         if packed is not None:
             output = pack_padded_sequence(output, lengths).data

@@ -9,7 +9,7 @@ from torch_ext._ops.common.arguments import (
     as_number,
     check_optional_tensors,
     check_tensors,
-    wide_type,
+    opmath_type,
 )
 from torch_ext._ops.common.autocast import autocast_type, cast
 from torch_ext._ops.common.autograd import Context, Gradients, define_function, final_derivative
@@ -63,11 +63,11 @@ def rms_norm(
     if _AUTOCASTS_TO_FP32 and input.device.type in _AUTOCASTS_TO_FP32 and autocast_type(input):
         input = cast(input, torch.float32)
     if weight is not None and weight.dtype != input.dtype and weight.is_floating_point():
-        weight = weight.to(wide_type(input.dtype))
+        weight = weight.to(opmath_type(input.dtype))
     # The dispatcher reads a plain tuple faster than a torch.Size.
     shape = (*normalized_shape,) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
     if eps is None:
-        eps = torch.finfo(wide_type(input.dtype)).eps
+        eps = torch.finfo(opmath_type(input.dtype)).eps
     y: Tensor = _rms_norm(input, weight, shape, eps)[0]
     return y
 

@@ -7,7 +7,7 @@ from torch_ext._ops.common.arguments import (
     as_scale,
     check_optional_tensors,
     check_tensors,
-    dropout_keys,
+    dropout_seeds,
 )
 from torch_ext._ops.common.autograd import (
     Context,
@@ -65,6 +65,6 @@ def softmax_dropout(
     check_tensors("softmax_dropout", scores=scores)
     check_optional_tensors("softmax_dropout", mask=mask)
     scale, p = as_scale("softmax_dropout", scale), as_float(p)
-    key = dropout_keys(scores, p, training)
+    key = dropout_seeds(scores, p, training)
     out: Tensor = _softmax_dropout(scores, mask, key, p, scale, is_causal)
     return out

@@ -16,7 +16,7 @@ constexpr int64_t kBatch = 8 * Dropout::kPatch;
 // serves both products of both, and a shuffle puts their halves where the next round needs them.
 void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
   constexpr int kRegisters = kBatch / sizeof(__m256i);
-  const auto key = static_cast<uint64_t>(*dropout.key);
+  const auto seed = static_cast<uint64_t>(*dropout.seed);
   const auto in_even_words = [](uint32_t first, uint32_t third) {
     return _mm256_setr_epi64x(first, third, first, third);
   };
@@ -29,7 +29,7 @@ void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
     for (int64_t i = 0; i < kRegisters; ++i) {
       states[i] = _mm256_setr_epi64x(patch + 2 * i, segment.row, patch + 2 * i + 1, segment.row);
     }
-    __m256i round_key = in_even_words(key, key >> 32);
+    __m256i round_key = in_even_words(seed, seed >> 32);
     for (int round = 0; round < philox::kRounds; ++round) {
       for (__m256i& state : states) {
         const __m256i products = _mm256_shuffle_epi32(_mm256_mul_epu32(state, multipliers), 0x1B);
@@ -40,7 +40,7 @@ void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
     for (int64_t i = 0; i < 2 * kRegisters; ++i) {
       const __m128i bytes = i % 2 == 0 ? _mm256_castsi256_si128(states[i / 2])
                                        : _mm256_extracti128_si256(states[i / 2], 1);
-      const uint32_t threshold = dropout.threshold(key, segment.row, patch + i);
+      const uint32_t threshold = dropout.threshold(seed, segment.row, patch + i);
       const __m128i raised = _mm_max_epu8(bytes, _mm_set1_epi8(static_cast<char>(threshold)));
       const __m128i kept = _mm_cmpeq_epi8(raised, bytes) & _mm_set1_epi8(threshold < 256 ? 1 : 0);
       _mm_storeu_si128(reinterpret_cast<__m128i*>(flags + done + i * Dropout::kPatch), kept);
@@ -51,11 +51,11 @@ void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
 #else
 
 void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
-  const auto key = static_cast<uint64_t>(*dropout.key);
+  const auto seed = static_cast<uint64_t>(*dropout.seed);
   for (int64_t done = 0; done < segment.count; done += Dropout::kPatch) {
     const int64_t patch = (segment.first + done) / Dropout::kPatch;
-    const philox::Bits bits = philox::generate(key, segment.row, patch);
-    const uint32_t threshold = dropout.threshold(key, segment.row, patch);
+    const philox::Bits bits = philox::generate(seed, segment.row, patch);
+    const uint32_t threshold = dropout.threshold(seed, segment.row, patch);
     for (int i = 0; i < Dropout::kPatch; ++i) {
       flags[done + i] = (bits.words[i / 4] >> (i % 4 * 8) & 0xFF) >= threshold;
     }

@@ -32,13 +32,13 @@ inline Vec<double> exp_bounded(Vec<double> x) {
 
 // exp(-x), for any x. sigmoid(x) is 1 / (1 + this).
 template <class W>
-Vec<W> odds_against(Vec<W> x) {
+Vec<W> exp_neg(Vec<W> x) {
   return exp_bounded(std::is_same_v<W, float> ? at::vec::clamp_max(x.neg(), Vec<W>(89)) : x.neg());
 }
 
 template <class W>
 Vec<W> sigmoid(Vec<W> x) {
-  return Vec<W>(1) / (Vec<W>(1) + odds_against(x));
+  return Vec<W>(1) / (Vec<W>(1) + exp_neg(x));
 }
 
 // Sleef's tanh works in double-float arithmetic, for a last bit that the LSTM has no use for.

@@ -1,5 +1,5 @@
 // The LSTM cell: c' = f * c + i * g and h' = o * tanh(c'), forward and backward, a sequence at a
-// time. The wide operands are the front file's own buffers, and dense. There is no padding here:
+// time. The opmath operands are the front file's own buffers, and dense. There is no padding here:
 // on the CPU a ragged batch is packed first.
 #include "params/lstm.h"
 

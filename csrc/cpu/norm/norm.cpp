@@ -23,7 +23,7 @@ Buffer<W> read_weights(const ConstRows& weights, int64_t cols, W if_absent) {
   return values;
 }
 
-template <class T, bool kLayerNorm, class W = Wide<T>>
+template <class T, bool kLayerNorm, class W = opmath_t<T>>
 [[gnu::flatten]] void forward(const NormForward& params, int64_t first_row, int64_t end_row) {
   const int64_t cols = params.cols;
   const auto gammas = read_weights<W>(params.gamma, cols, 1);
@@ -64,7 +64,7 @@ template <class T, bool kLayerNorm, class W = Wide<T>>
 
 template <class T, bool kLayerNorm>
 class Backward {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
 
  public:
   explicit Backward(const NormBackward& params)

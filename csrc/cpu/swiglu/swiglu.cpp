@@ -17,11 +17,11 @@ template <class T, class W, class Prefetch>
 void find_odds(const T* gate, int64_t count, W* odds, Prefetch prefetch) {
   for_each_vector<W>(count, [=](auto at) {
     prefetch(at);
-    at.store(odds, odds_against(at.load(gate)));
+    at.store(odds, exp_neg(at.load(gate)));
   });
 }
 
-template <class T, class W = Wide<T>>
+template <class T, class W = opmath_t<T>>
 [[gnu::flatten]] void forward(const SwigluForward& params, const Segments& segments) {
   Reader<T> read_input(params.input, segments.capacity());
   Reader<T> read_gate(params.gate, segments.capacity());
@@ -50,7 +50,7 @@ template <class T, class W = Wide<T>>
   finish_streaming();
 }
 
-template <class T, class W = Wide<T>>
+template <class T, class W = opmath_t<T>>
 [[gnu::flatten]] void backward(const SwigluBackward& params, const Segments& segments) {
   Reader<T> read_grad(params.grad_out, segments.capacity());
   Reader<T> read_input(params.input, segments.capacity());

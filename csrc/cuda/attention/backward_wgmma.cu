@@ -59,8 +59,8 @@ struct Storage {
     ptx::Mbarrier& barrier = keys.produce(turn, has_tiles ? 2 * key[0].kBytes : 0, note);
     if (!has_tiles) return;
     const auto [batch, head] = note.head;
-    key[keys.stage(turn)].load_boxes(maps.key, barrier, 0, note.first, head, batch);
-    value[keys.stage(turn)].load_boxes(maps.value, barrier, 0, note.first, head, batch);
+    key[keys.stage(turn)].tma_load(maps.key, barrier, 0, note.first, head, batch);
+    value[keys.stage(turn)].tma_load(maps.value, barrier, 0, note.first, head, batch);
   }
 
   __device__ void load_queries(uint32_t turn, const AttentionBackward& params,
@@ -68,8 +68,8 @@ struct Storage {
     const uint32_t stage = queries.stage(turn);
     const auto [batch, head] = note.tile.head;
     ptx::Mbarrier& barrier = queries.produce(turn, 2 * query[0].kBytes + sizeof(QueryTerms), note);
-    query[stage].load_boxes(maps.query, barrier, 0, note.tile.first_query(), head, batch);
-    grad_out[stage].load_boxes(maps.grad_out, barrier, 0, note.tile.first_query(), head, batch);
+    query[stage].tma_load(maps.query, barrier, 0, note.tile.first_query(), head, batch);
+    grad_out[stage].tma_load(maps.grad_out, barrier, 0, note.tile.first_query(), head, batch);
     ptx::load_bytes(ptx::shared_address(&terms[stage]), params.terms + note.tile.position(params),
                     sizeof(QueryTerms), barrier);
   }

@@ -13,9 +13,9 @@ namespace torch_ext::cuda::attention {
 class FragmentDropout {
  public:
   __device__ explicit FragmentDropout(const Dropout& dropout)
-      : dropout_(dropout), key_(dropout.key != nullptr ? __ldg(dropout.key) : 0) {}
+      : dropout_(dropout), seed_(dropout.seed != nullptr ? __ldg(dropout.seed) : 0) {}
 
-  __device__ explicit operator bool() const { return dropout_.key != nullptr; }
+  __device__ explicit operator bool() const { return dropout_.seed != nullptr; }
 
   // Forward: 16 queries, of which the first is row `position` of all scores, by 64 keys from `key`.
   // A warp calls this together.
@@ -54,15 +54,15 @@ class FragmentDropout {
  private:
   __device__ __forceinline__ uint32_t append(uint32_t decisions, int64_t row,
                                              uint32_t patch) const {
-    const ByteThreshold threshold = threshold_of(dropout_, key_, row, patch);
-    for (const uint32_t bytes : philox::generate(key_, row, patch).words) {
+    const ByteThreshold threshold = threshold_of(dropout_, seed_, row, patch);
+    for (const uint32_t bytes : philox::generate(seed_, row, patch).words) {
       decisions = ptx::select_bits(kTopBits, threshold.reached_by(bytes), decisions >> 1);
     }
     return decisions;
   }
 
   const Dropout& dropout_;
-  uint64_t key_;
+  uint64_t seed_;
 };
 
 }  // namespace torch_ext::cuda::attention

@@ -109,17 +109,17 @@ __device__ __forceinline__ void produce(Storage<T, kSize>& shared, const Attenti
       ptx::Mbarrier& barrier =
           shared.queries.produce(query_turn, has_tiles ? kQueryBytes : 0, note);
       if (has_tiles)
-        shared.query[query_turn % shared.kStages].load_boxes(maps.query, barrier, 0, first_query,
-                                                             head, batch);
+        shared.query[query_turn % shared.kStages].tma_load(maps.query, barrier, 0, first_query,
+                                                           head, batch);
     }
     ++query_turn;
     if (!has_tiles) return;
     for_each_tile(tiles, turn, [&](int index, TileKind kind) {
       const int key = index * kKeys, stage = turn % shared.kStages;
-      shared.key[stage].load_boxes(maps.key, shared.keys.produce(turn, kKeyBytes, {key, kind}), 0,
-                                   key, key_head, batch);
-      shared.value[stage].load_boxes(maps.value, shared.values.produce(turn, kKeyBytes), 0, key,
-                                     key_head, batch);
+      shared.key[stage].tma_load(maps.key, shared.keys.produce(turn, kKeyBytes, {key, kind}), 0,
+                                 key, key_head, batch);
+      shared.value[stage].tma_load(maps.value, shared.values.produce(turn, kKeyBytes), 0, key,
+                                   key_head, batch);
     });
   });
   if (lane() == 0) shared.queries.produce(query_turn, 0, {.work = Work::Finished});

@@ -1,6 +1,6 @@
 // Dropout-add: out = dropout(input) + residual.
 //
-// One pack to a thread. The mask is computed from the key, so 3 elements move per result.
+// One pack to a thread. The mask is computed from the seed, so 3 elements move per result.
 #include "params/dropout.h"
 
 #include "cuda/common/elementwise.cuh"
@@ -16,14 +16,14 @@ struct KeptPack {
 };
 
 __device__ __forceinline__ KeptPack decide(const Dropout& dropout, const PackPosition& at) {
-  if (dropout.key == nullptr) {
+  if (dropout.seed == nullptr) {
     return dropout.stored ? KeptPack{at.load<uint8_t>(dropout.stored), 1} : KeptPack{};
   }
-  const uint64_t key = *dropout.key, row = dropout.first_row + at.row;
+  const uint64_t seed = *dropout.seed, row = dropout.first_row + at.row;
   const uint64_t patch = static_cast<uint64_t>(at.col) / Dropout::kPatch;
-  const auto [a, b, c, d] = philox::generate(key, row, patch).words;
+  const auto [a, b, c, d] = philox::generate(seed, row, patch).words;
   const bool is_upper = (at.col & kPack) != 0;
-  return {{is_upper ? c : a, is_upper ? d : b}, dropout.threshold(key, row, patch)};
+  return {{is_upper ? c : a, is_upper ? d : b}, dropout.threshold(seed, row, patch)};
 }
 
 template <class T>
@@ -34,7 +34,7 @@ __global__ void dropout_add(const __grid_constant__ DropoutAdd params) {
   const Pack<T> input = at.load<T>(params.input);
   const Pack<T> residual = at.load<T>(params.residual);
   const KeptPack kept = decide(params.dropout, at);
-  const auto scale = static_cast<Wide<T>>(params.dropout.keep_scale);
+  const auto scale = static_cast<opmath_t<T>>(params.dropout.keep_scale);
   at.store<T>(params.out,
               generate([&](int i) { return input[i] * (kept(i) ? scale : 0) + residual[i]; }));
   if (params.keep) at.store<uint8_t>(params.keep, bit_cast<Pack<uint8_t>>(generate(kept)));

@@ -6,10 +6,10 @@
 
 namespace torch_ext::cuda {
 
-__device__ __forceinline__ ByteThreshold threshold_of(const Dropout& dropout, uint64_t key,
+__device__ __forceinline__ ByteThreshold threshold_of(const Dropout& dropout, uint64_t seed,
                                                       uint64_t row, uint64_t patch) {
   // Dithering moves it by one at most, so whether it is low is worked out once for all patches.
-  return {dropout.threshold(key, row, patch), dropout.rate < 1U << (Dropout::kRateBits - 1)};
+  return {dropout.threshold(seed, row, patch), dropout.rate < 1U << (Dropout::kRateBits - 1)};
 }
 
 // Draws for kPacks packs, `step` columns apart from `col` on.
@@ -20,14 +20,14 @@ template <int kPacks>
 __device__ __forceinline__ uint32_t draw_packs(const Dropout& dropout, int64_t own_row,
                                                uint64_t col, uint32_t step) {
   static_assert(Dropout::kPatch == 2 * kPack);
-  const uint64_t key = *dropout.key, row = dropout.first_row + own_row;
+  const uint64_t seed = *dropout.seed, row = dropout.first_row + own_row;
   const uint32_t half = col / kPack % 2;
   uint32_t bits = 0;
 #pragma unroll
   for (int pack = 0; pack < kPacks; pack += 2) {
     const uint64_t patch = (col + (pack + half) * step) / Dropout::kPatch;
-    const auto [a, b, c, d] = philox::generate(key, row, patch).words;
-    const ByteThreshold threshold = threshold_of(dropout, key, row, patch);
+    const auto [a, b, c, d] = philox::generate(seed, row, patch).words;
+    const ByteThreshold threshold = threshold_of(dropout, seed, row, patch);
     bits |= threshold.reached_by<2>({{a, b}, {c, d}}) << pack * kPack;
   }
   return trade_bits<1, kPack>(bits);

@@ -69,7 +69,7 @@ __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
 }
 
 template <class T>
-__device__ __forceinline__ Pack<T> narrow(const Values<Wide<T>>& values) {
+__device__ __forceinline__ Pack<T> narrow(const Values<opmath_t<T>>& values) {
   if constexpr (sizeof(T) > 2) {
     return bit_cast<Pack<T>>(values);
   } else {

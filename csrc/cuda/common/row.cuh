@@ -134,7 +134,7 @@ class Row {
     }
   }
 
-  __device__ __forceinline__ void store(int col, const Values<Wide<T>>& values) const {
+  __device__ __forceinline__ void store(int col, const Values<opmath_t<T>>& values) const {
     store(col, narrow<T>(values));
   }
 
@@ -177,7 +177,7 @@ class InterleavedRow {
     }
   }
 
-  __device__ __forceinline__ void store(int col, const Values<Wide<T>>& values) const {
+  __device__ __forceinline__ void store(int col, const Values<opmath_t<T>>& values) const {
     store(col, narrow<T>(values));
   }
 

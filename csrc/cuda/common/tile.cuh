@@ -53,11 +53,11 @@ class alignas(1024) Tile {
   }
 
   // One thread starts loading kBytes, through a map whose box is one panel.
-  __device__ __forceinline__ void load_boxes(const CUtensorMap& map, ptx::Mbarrier& barrier,
-                                             int col, int row, int i2, int i3) {
+  __device__ __forceinline__ void tma_load(const CUtensorMap& map, ptx::Mbarrier& barrier, int col,
+                                           int row, int i2, int i3) {
 #pragma unroll
     for (int panel = 0; panel < kCols; panel += kPanelCols) {
-      ptx::load_box(address(0, panel), map, barrier, col + panel, row, i2, i3);
+      ptx::tma_load(address(0, panel), map, barrier, col + panel, row, i2, i3);
     }
   }
 
@@ -65,19 +65,19 @@ class alignas(1024) Tile {
   // operand is transposed if K runs down the tile's rows.
   template <bool kTransposed = false>
   __device__ __forceinline__ void load_left(uint32_t (&a)[4], int row, int col) const {
-    ptx::load_matrices<kTransposed>(a, matrix_address<kTransposed>(row, col));
+    ptx::ldmatrix<kTransposed>(a, matrix_address<kTransposed>(row, col));
   }
 
   // Words 0 and 1 are for the first 8 of N, and 2 and 3 for the next.
   template <bool kTransposed = false>
   __device__ __forceinline__ void load_right(uint32_t (&b)[4], int row, int col) const {
-    ptx::load_matrices<kTransposed>(b, matrix_address<!kTransposed>(row, col));
+    ptx::ldmatrix<kTransposed>(b, matrix_address<!kTransposed>(row, col));
   }
 
   __device__ __forceinline__ void store_left(const uint32_t (&a)[4], int row, int col,
                                              int own_lane = lane()) {
 #if __CUDA_ARCH__ >= 900
-    ptx::store_matrices(matrix_address<false>(row, col, own_lane), a);
+    ptx::stmatrix(matrix_address<false>(row, col, own_lane), a);
 #else
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -116,14 +116,14 @@ __device__ __forceinline__ void load_step(Stage<T, kForm, kCols>& stage, ptx::Mb
                                           const Maps& maps, const Job& job, int done) {
   if constexpr (kForm == GroupedForm::Reduce) {
     const int token = job.depth_begin + done, in_window = min(job.depth - done - kStep, 0);
-    stage.left.load_boxes(maps.left, barrier, job.row, in_window, token, 0);
-    stage.right.load_boxes(maps.right, barrier, job.col, in_window, token, 0);
+    stage.left.tma_load(maps.left, barrier, job.row, in_window, token, 0);
+    stage.right.tma_load(maps.right, barrier, job.col, in_window, token, 0);
   } else {
     // The next group's tokens may come along. They reach only rows that are not written.
     constexpr bool kRight = kTransposesRight<kForm>;
-    stage.left.load_boxes(maps.left, barrier, done, job.row, 0, 0);
-    stage.right.load_boxes(maps.right, barrier, kRight ? job.col : done, kRight ? done : job.col,
-                           job.group, 0);
+    stage.left.tma_load(maps.left, barrier, done, job.row, 0, 0);
+    stage.right.tma_load(maps.right, barrier, kRight ? job.col : done, kRight ? done : job.col,
+                         job.group, 0);
   }
 }
 
@@ -208,8 +208,8 @@ __device__ __forceinline__ void send(const WarpSums<T, kForm>& sums, const Job& 
     __syncwarp();
     if (lane() != 0) return;
     const uint32_t source = ptx::shared_address(&slab);
-    adds ? ptx::add_box<kEviction>(map, source, part.col, part.row, part.group, 0)
-         : ptx::store_box<kEviction>(map, source, part.col, part.row, part.group, 0);
+    adds ? ptx::tma_reduce_add<kEviction>(map, source, part.col, part.row, part.group, 0)
+         : ptx::tma_store<kEviction>(map, source, part.col, part.row, part.group, 0);
     ptx::commit_stores();
   });
 }

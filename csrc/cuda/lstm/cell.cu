@@ -14,7 +14,7 @@ __device__ __forceinline__ void check_length(const LstmStep& step, const PackPos
 
 template <class T>
 __global__ void lstm_cell_forward(const __grid_constant__ LstmCellForward params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   const PackPosition at(params);
   if (at.row >= params.rows) return;
   check_length(params.step, at);
@@ -51,7 +51,7 @@ __global__ void lstm_cell_forward(const __grid_constant__ LstmCellForward params
 
 template <class T>
 __global__ void lstm_cell_backward(const __grid_constant__ LstmCellBackward params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   const PackPosition at(params);
   if (at.row >= params.rows) return;
   check_length(params.step, at);

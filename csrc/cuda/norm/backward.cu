@@ -70,7 +70,7 @@ struct ColumnSums {
 // One row's inputs, and the sweeps over them.
 template <class T, class Team, Norm kNorm>
 class BackwardRow {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   static constexpr int kPacks = Team::kPacks;
 
  public:
@@ -175,7 +175,7 @@ class BackwardRow {
 // Calls write(team, row, dgamma) for each of the block's rows, once its means are known.
 template <class T, class Team, Norm kNorm, class Write>
 __device__ __forceinline__ void walk_rows(const NormBackward& params, Write write) {
-  ColumnSums<Wide<T>, Team> dgamma, dbeta;
+  ColumnSums<opmath_t<T>, Team> dgamma, dbeta;
   for (int64_t group = blockIdx.x; group * blockDim.y < params.rows; group += gridDim.x) {
     if constexpr (TORCH_EXT_TUNE_NORM_PREFETCHES && Team::kAligned) {
       const Team next(params, group + gridDim.x);
@@ -206,7 +206,7 @@ __global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward(
 template <class T, class Team>
 __global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward_quantised(
     const __grid_constant__ NormBackward params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   const Quantisation& quantisation = params.quantisation;
   const Encoder encode(quantisation.format);
   walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row, auto& dgamma) {

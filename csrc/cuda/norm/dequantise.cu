@@ -8,7 +8,7 @@ namespace torch_ext::cuda {
 
 template <class T>
 __global__ void dequantise(const __grid_constant__ Dequantise params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   __shared__ float value_of[256];
   static_assert(kElementwiseThreads == 256);
   value_of[threadIdx.x] = decode(params.format, threadIdx.x);

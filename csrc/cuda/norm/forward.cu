@@ -10,7 +10,7 @@ namespace torch_ext::cuda {
 
 template <class T, class Team, bool kLayerNorm>
 __device__ __forceinline__ void normalise(const NormForward& params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   const Team team(params, blockIdx.x);
   Pack<T> x[Team::kPacks];
 

@@ -11,7 +11,7 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 
 // Four 8x8 matrices of 16-bit elements. Lane 8j + i gives the address of row i of matrix j.
 template <bool kTransposed = false>
-__device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t address) {
+__device__ __forceinline__ void ldmatrix(uint32_t (&words)[4], uint32_t address) {
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
@@ -26,7 +26,7 @@ __device__ __forceinline__ void load_matrices(uint32_t (&words)[4], uint32_t add
 }
 
 // Needs sm_90.
-__device__ __forceinline__ void store_matrices(uint32_t address, const uint32_t (&words)[4]) {
+__device__ __forceinline__ void stmatrix(uint32_t address, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])

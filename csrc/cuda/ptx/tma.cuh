@@ -8,7 +8,7 @@
 namespace torch_ext::cuda::ptx {
 
 // Loads a box, with zeros out of bounds. The barrier is told of all of its bytes.
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, Mbarrier& barrier,
+__device__ __forceinline__ void tma_load(uint32_t target, const CUtensorMap& map, Mbarrier& barrier,
                                          int i0, int i1, int i2, int i3) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
@@ -44,7 +44,7 @@ __device__ __forceinline__ uint64_t cache_policy() {
 
 // Stores a box, but for what is out of bounds. No coordinate is negative.
 template <Eviction kEviction = Eviction::Normal>
-__device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t source, int i0, int i1,
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, uint32_t source, int i0, int i1,
                                           int i2, int i3) {
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint "
@@ -56,8 +56,8 @@ __device__ __forceinline__ void store_box(const CUtensorMap& map, uint32_t sourc
 
 // The same, but adds to what is there. The sum is formed in L2.
 template <Eviction kEviction = Eviction::Normal>
-__device__ __forceinline__ void add_box(const CUtensorMap& map, uint32_t source, int i0, int i1,
-                                        int i2, int i3) {
+__device__ __forceinline__ void tma_reduce_add(const CUtensorMap& map, uint32_t source, int i0,
+                                               int i1, int i2, int i3) {
   asm volatile(
       "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group.L2::cache_hint "
       "[%0, {%2, %3, %4, %5}], [%1], %6;"

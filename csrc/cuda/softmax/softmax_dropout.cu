@@ -1,8 +1,8 @@
 // Masked softmax with dropout, forward and backward.
 //
 // A team holds its row in registers. Forward reads the scores and writes the result. Backward
-// finds P again from the scores and two numbers per row, and the mask from the key, so a step moves
-// 5 elements per score. What a causal mask hides is not read.
+// finds P again from the scores and two numbers per row, and the mask from the seed, so a step
+// moves 5 elements per score. What a causal mask hides is not read.
 #include "params/softmax.h"
 
 #include "cuda/common/dropout.cuh"
@@ -21,7 +21,7 @@ __device__ __forceinline__ uint32_t truths(const ConstRows& rows, const Team& te
 
 template <class Team>
 __device__ __forceinline__ Kept draw(const Dropout& dropout, const Team& team, Span chunk) {
-  if (dropout.key == nullptr) {
+  if (dropout.seed == nullptr) {
     return {dropout.stored ? truths(dropout.stored, team, chunk) : Kept::kAll, dropout.keep_scale};
   }
   // Eight threads that interleave each draw for neighbouring columns, and then transpose.
@@ -35,7 +35,7 @@ __device__ __forceinline__ Kept draw(const Dropout& dropout, const Team& team, S
 // The logits of a chunk of a team's row. S is the scores' type and T the probabilities'.
 template <class S, class T, class Team>
 class ChunkLogits {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
 
  public:
   static constexpr int kPacks = Team::kPacks;
@@ -130,7 +130,7 @@ class ChunkLogits {
 
 // Finds a row's maximum and its sum, which is rescaled when a later chunk raises the maximum.
 // Leaves exp(logit - shift) of the last chunk in `weights`.
-template <class S, class T, class Team, class W = Wide<T>>
+template <class S, class T, class Team, class W = opmath_t<T>>
 __device__ __forceinline__ SoftmaxStats<W> find_stats(const Logits& row_logits, const Team& team,
                                                       int64_t visible_cols,
                                                       Values<W> (&weights)[Team::kPacks]) {
@@ -167,7 +167,7 @@ constexpr int kOneChunkRegisters = 96;  // fewer would spill there
 template <class S, class T, class Team>
 __global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softmax_dropout_forward(
     const __grid_constant__ SoftmaxDropoutForward params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   constexpr int kPacks = Team::kPacks;
   const Team team(params, blockIdx.x);
   const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
@@ -210,7 +210,7 @@ __global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softma
 template <class S, class T, class Team>
 __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
     const __grid_constant__ SoftmaxDropoutBackward params) {
-  using W = Wide<T>;
+  using W = opmath_t<T>;
   constexpr int kPacks = Team::kPacks;
   const Team team(params, blockIdx.x);
   const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
@@ -281,7 +281,7 @@ Status choose_kernel(const Params& params, Dtype scores, Dtype probabilities, St
   const Logits& logits = params.logits;
   return dispatch(probabilities, [&]<class T> {
     // In a team for any row, a thread has the registers for only half as many 16-bit scores.
-    using AnyTeam = Team<kPacksPerThread<Wide<T>>, RowKind::Any>;
+    using AnyTeam = Team<kPacksPerThread<opmath_t<T>>, RowKind::Any>;
     if constexpr (sizeof(T) == 2) {
       const auto starts = [&]<RowKind kKind> {
         using ShortTeam = Team<kPacksPerThread<T>, kKind>;
@@ -297,7 +297,7 @@ Status choose_kernel(const Params& params, Dtype scores, Dtype probabilities, St
         return start.template operator()<T, T, AnyTeam>();
       }
     }
-    start.template operator()<Wide<T>, T, AnyTeam>();
+    start.template operator()<opmath_t<T>, T, AnyTeam>();
   });
 }
 

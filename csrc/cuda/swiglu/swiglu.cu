@@ -29,7 +29,7 @@ __global__ void swiglu_backward(const __grid_constant__ SwigluBackward params) {
   const Pack<T> gate = at.load<T>(params.gate);
 
   // The small factors meet first, so that nothing overflows unless the result does.
-  Values<Wide<T>> grad_input, grad_gate;
+  Values<opmath_t<T>> grad_input, grad_gate;
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     const Sigmoid sigmoid(gate[i]);

@@ -17,7 +17,7 @@ Tensor empty_heads(const Call& call, const Tensor& like, const SymInt& size) {
 // `causal` is 0 for none, 1 to align the first query with the first key, and 2 for the last ones.
 Attention check_arguments(const Call& call, const Tensor& query, const Tensor& key,
                           const Tensor& value, const OptionalTensor& attn_mask,
-                          const OptionalTensor& padding_mask, const OptionalTensor& dropout_key,
+                          const OptionalTensor& padding_mask, const OptionalTensor& dropout_seed,
                           double p, std::optional<double> scale, int64_t causal) {
   const char* layout = "[batch, heads, length, head size]";
   call.check_rank("query", query, 4, layout);
@@ -32,7 +32,7 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
 
   Attention attention{query, key, value};
   Softmax& softmax = attention.softmax;
-  softmax.dropout = check_dropout(call, "dropout_p", p, or_undefined(dropout_key));
+  softmax.dropout = check_dropout(call, "dropout_p", p, or_undefined(dropout_seed));
   if (attn_mask) {
     call.check_device("attn_mask", *attn_mask);
     const ScalarType type = attn_mask->scalar_type();
@@ -57,14 +57,14 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
 // The output, the statistics, and the remainder. That is an empty vector unless it is of use.
 std::tuple<Tensor, Tensor, Tensor> attention_forward(
     const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
-    const OptionalTensor& padding_mask, const OptionalTensor& dropout_key, double p,
+    const OptionalTensor& padding_mask, const OptionalTensor& dropout_seed, double p,
     std::optional<double> scale, int64_t causal, bool keeps_remainder) {
   Call call("scaled_dot_product_attention", "query", query);
   Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
-                                        dropout_key, p, scale, causal);
+                                        dropout_seed, p, scale, causal);
   const Sizes q = query.sym_sizes();
   attention.out = empty_heads(call, query, value.sym_size(3));
-  attention.stats = call.empty({q[0], q[1], q[2], 2}, call.wide);
+  attention.stats = call.empty({q[0], q[1], q[2], 2}, call.opmath);
   if (keeps_remainder && has_remainder(call.type, q[3], value.sym_size(3)))
     attention.remainder = call.empty(attention.out.sym_sizes(), at::kByte);
   if (!call.is_meta()) attend(call, attention);
@@ -78,12 +78,12 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
                                        const Tensor& query, const Tensor& key, const Tensor& value,
                                        const OptionalTensor& attn_mask,
                                        const OptionalTensor& padding_mask,
-                                       const OptionalTensor& dropout_key, double p,
+                                       const OptionalTensor& dropout_seed, double p,
                                        std::optional<double> scale, int64_t causal,
                                        std::array<bool, 2> wants_mask_grad) {
   Call call("scaled_dot_product_attention", "query", query);
   Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
-                                        dropout_key, p, scale, causal);
+                                        dropout_seed, p, scale, causal);
   const Sizes q = query.sym_sizes();
   call.check_tensor("grad_out", grad_out, {q[0], q[1], q[2], value.sym_size(3)},
                     "that of the output");
@@ -94,7 +94,7 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
     call.check_sizes("remainder", *remainder, grad_out.sym_sizes(), "that of out");
     attention.remainder = *remainder;
   }
-  call.check_type("stats", stats, call.wide);
+  call.check_type("stats", stats, call.opmath);
   call.check_sizes("stats", stats, {q[0], q[1], q[2], 2}, "two for each query");
   attention.stats = stats.contiguous();
 
@@ -108,7 +108,7 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
     if (!wants_mask_grad[i]) continue;
     call.check(masks[i]->has_value(), "a mask that is absent cannot have a gradient");
     gradients.masks[slots[i]] =
-        call.empty(attention.softmax.masks[slots[i]].values.sym_sizes(), call.wide);
+        call.empty(attention.softmax.masks[slots[i]].values.sym_sizes(), call.opmath);
   }
   if (!call.is_meta()) attend_backward(call, attention, grad_out, gradients);
 
@@ -132,18 +132,18 @@ void check_attention(const Tensor& query, const Tensor& key, const Tensor& value
 }
 
 void attend(Call& call, const Attention& attention) {
-  const char* obstacle = fused_obstacle(call, attention);
-  if (obstacle == nullptr) return attend_fused(call, attention);
-  call.log("general path", obstacle);
+  const char* reason = fused_unsupported_reason(call, attention);
+  if (reason == nullptr) return attend_fused(call, attention);
+  call.log("general path", reason);
   if (attention.remainder.defined()) attention.remainder.zero_();
   attend_in_blocks(call, attention);
 }
 
 void attend_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                      const AttentionGradients& gradients) {
-  const char* obstacle = fused_obstacle(call, attention, gradients);
-  if (obstacle == nullptr) return attend_fused_backward(call, attention, grad_out, gradients);
-  call.log("general path, backward", obstacle);
+  const char* reason = fused_unsupported_reason(call, attention, gradients);
+  if (reason == nullptr) return attend_fused_backward(call, attention, grad_out, gradients);
+  call.log("general path, backward", reason);
   attend_in_blocks_backward(call, attention, grad_out, gradients);
 }
 

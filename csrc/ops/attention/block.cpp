@@ -21,10 +21,10 @@ Tensor as_matrix(const Tensor& activations) {
 // out = input weight^T + bias, where `out` may have any float type.
 void project(const Call& call, const Tensor& out, const Tensor& input, const Tensor& weight,
              const Tensor& bias = {}) {
-  if (out.scalar_type() == call.type || out.scalar_type() == call.wide) {
+  if (out.scalar_type() == call.type || out.scalar_type() == call.opmath) {
     gemm_into(as_matrix(out), as_matrix(input), weight.t(), bias);
   } else {
-    as_matrix(out).copy_(gemm(call.wide, as_matrix(input), weight.t(), bias));
+    as_matrix(out).copy_(gemm(call.opmath, as_matrix(input), weight.t(), bias));
   }
 }
 
@@ -85,7 +85,7 @@ void AttentionBlock::check_weights(const BlockNames& names) const {
   if (!has(kGamma) && !has(kBeta)) return;
   for (const BlockInput weight : {kGamma, kBeta}) {
     call_.check_device(names[weight], inputs_[weight]);
-    if (!options_.has_own_residual_type) call_.check_type_or_wide(names[weight], inputs_[weight]);
+    if (!options_.has_own_residual_type) call_.check_type_or_opmath(names[weight], inputs_[weight]);
     call_.check_sizes(names[weight], inputs_[weight], {width}, meaning);
   }
 }
@@ -121,14 +121,14 @@ BlockState AttentionBlock::allocate_state(c10::Device device) const {
   BlockState state;
   if (has(kGamma)) {
     state.normed = empty(activation_sizes(queries, 1), call_.type);
-    const ScalarType wide = wide_type(inputs_[kInput].scalar_type());
-    state.mean = empty({queries * batch}, wide);
-    state.rstd = empty({queries * batch}, wide);
+    const ScalarType opmath = opmath_type(inputs_[kInput].scalar_type());
+    state.mean = empty({queries * batch}, opmath);
+    state.rstd = empty({queries * batch}, opmath);
   }
   state.projected = empty(activation_sizes(queries, has(kMemory) ? 1 : 3), call_.type);
   if (has(kMemory)) state.projected_memory = empty(activation_sizes(keys, 2), call_.type);
   state.context = empty(activation_sizes(queries, 1), call_.type);
-  state.stats = empty({batch, options_.heads, queries, 2}, call_.wide);
+  state.stats = empty({batch, options_.heads, queries, 2}, call_.opmath);
   const SymInt head_size = width / options_.heads;
   if (options_.keeps_remainder && has_remainder(call_.type, head_size, head_size))
     state.remainder = empty({batch, options_.heads, queries, head_size}, at::kByte);
@@ -235,11 +235,12 @@ BlockTensors AttentionBlock::backward(const BlockState& state, const Tensor& gra
   AttentionGradients core{grad_query, grad_key, grad_value};
   for (size_t i = 0; i < masks_.size(); ++i) {
     if (wanted[masks_[i].first])
-      core.masks[i] = call_.empty(masks_[i].second.sym_sizes(), call_.wide);
+      core.masks[i] = call_.empty(masks_[i].second.sym_sizes(), call_.opmath);
   }
   const Attention forward_core = attention(state);
   Tensor row_sums, memory_row_sums;
-  if ((wanted[kInBias] || wanted[kMemoryBias]) && !fused_obstacle(call_, forward_core, core)) {
+  if ((wanted[kInBias] || wanted[kMemoryBias]) &&
+      !fused_unsupported_reason(call_, forward_core, core)) {
     const auto empty_sums = [&](const SymInt& length, int64_t parts) {
       const int64_t rows = ceil_div(length.expect_int(), HeadGradient::kSummedRows);
       return call_.empty(activation_sizes(rows, parts), at::kFloat);
@@ -264,9 +265,9 @@ BlockTensors AttentionBlock::backward(const BlockState& state, const Tensor& gra
   project_backward(call_, grad_projected, has(kGamma) ? state.normed : input, inputs_[kInWeight],
                    grad_normed, grads[kInWeight], grads[kInBias], row_sums);
   if (needs_norm) {
-    const ScalarType wide = wide_type(input.scalar_type());
+    const ScalarType opmath = opmath_type(input.scalar_type());
     const NormGradients norm{wanted[kInput] ? grads[kInput] : like(input),
-                             call_.empty({width}, wide), call_.empty({width}, wide), grad_out};
+                             call_.empty({width}, opmath), call_.empty({width}, opmath), grad_out};
     norm_backward(call_, {input, 1, inputs_[kGamma], state.mean, state.rstd}, grad_normed, norm);
     if (wanted[kGamma]) grads[kGamma].copy_(norm.dgamma);
     if (wanted[kBeta]) grads[kBeta].copy_(norm.dbeta);

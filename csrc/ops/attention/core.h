@@ -11,7 +11,7 @@ struct Attention {
   Tensor key, value;  // may have fewer heads, each serving a run of the query's
   Softmax softmax;    // its masks have 4 dimensions
   Tensor out;
-  Tensor stats;  // wide, dense, [batch, heads, queries, 2]: all that backward needs of the scores
+  Tensor stats;  // opmath, dense, [batch, heads, queries, 2]: all that backward needs of the scores
 
   // Apex's full tensors, [batch, heads, queries, keys]. Forward fills those that are defined. Given
   // the first two, backward needs neither `out` nor `stats`.
@@ -29,7 +29,7 @@ bool has_remainder(ScalarType type, const SymInt& head_size, const SymInt& value
 
 struct AttentionGradients {
   Tensor query, key, value;
-  std::array<Tensor, Logits::kMaxMasks> masks;  // optional; wide, each with its mask's shape
+  std::array<Tensor, Logits::kMaxMasks> masks;  // optional; opmath, each with its mask's shape
   // For bias gradients; optional, and only the fused kernels fill them. Each is like one of the
   // three gradients, but fp32 and with a row for every HeadGradient::kSummedRows.
   std::array<Tensor, 3> row_sums;
@@ -45,9 +45,9 @@ void attend_backward(Call& call, const Attention& attention, const Tensor& grad_
                      const AttentionGradients& gradients);
 
 // Why the fused tensor-core kernels cannot take this pass, for the log; null if they can.
-const char* fused_obstacle(const Call& call, const Attention& attention,
-                           const AttentionGradients& gradients = {});
-const char* fused_size_obstacle(int64_t head_size, int64_t value_size);
+const char* fused_unsupported_reason(const Call& call, const Attention& attention,
+                                     const AttentionGradients& gradients = {});
+const char* fused_size_unsupported_reason(int64_t head_size, int64_t value_size);
 void attend_fused(Call& call, const Attention& attention);
 void attend_fused_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                            const AttentionGradients& gradients);

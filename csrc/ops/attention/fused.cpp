@@ -135,19 +135,19 @@ bool has_remainder(ScalarType type, const SymInt& head_size, const SymInt& value
   return c10::elementSize(type) == 2 && is_fused_size(head_size) && is_fused_size(value_size);
 }
 
-const char* fused_size_obstacle(int64_t head_size, int64_t value_size) {
+const char* fused_size_unsupported_reason(int64_t head_size, int64_t value_size) {
   if (is_fused_size(head_size) && is_fused_size(value_size)) return nullptr;
   return "the fused kernels need head sizes that are multiples of 8, up to 128";
 }
 
-const char* fused_obstacle(const Call& call, const Attention& attention,
-                           const AttentionGradients& gradients) {
-  if (const char* obstacle = tensor_core_obstacle(call)) return obstacle;
+const char* fused_unsupported_reason(const Call& call, const Attention& attention,
+                                     const AttentionGradients& gradients) {
+  if (const char* reason = tensor_core_unsupported_reason(call)) return reason;
   if (attention.stored.dropped.defined()) return "raw stores the probabilities";
   if (attention.query.numel() == 0 || attention.value.numel() == 0) return "an operand is empty";
-  if (const char* obstacle =
-          fused_size_obstacle(attention.query.size(3), attention.value.size(3))) {
-    return obstacle;
+  if (const char* reason =
+          fused_size_unsupported_reason(attention.query.size(3), attention.value.size(3))) {
+    return reason;
   }
   // They scale a row's largest score, not each score, before they compare.
   if (const auto scale = static_cast<float>(attention.softmax.scale);

@@ -194,7 +194,7 @@ void attend_in_blocks(Call& call, const Attention& attention) {
     operands.advance(call, attention, block);
     const Tensor query = block.matrices(block.of_queries(attention.query));
     const Tensor scores =
-        block.as_queries(gemm(call.wide, query, block.visible(operands.key).mT()));
+        block.as_queries(gemm(call.opmath, query, block.visible(operands.key).mT()));
     if (stored.scores.defined())
       block.of_scores(stored.scores).copy_(scores.mul(attention.softmax.scale));
 
@@ -240,13 +240,13 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
     // Through the softmax. These scores may be rounded otherwise than forward's were: by a fused
     // kernel, in other blocks or by other threads. Beside forward's row maximum, a large score's
     // last bit would become a huge factor, so each row is normalised anew.
-    const Tensor grad_dropped = block.as_queries(gemm(call.wide, grad, value.mT()));
+    const Tensor grad_dropped = block.as_queries(gemm(call.opmath, grad, value.mT()));
     const Sizes sizes = grad_dropped.sym_sizes();
     SoftmaxGradients grads{call.empty(sizes, type)};
-    if (wants_mask_grads) grads.logits = call.empty(sizes, call.wide);
+    if (wants_mask_grads) grads.logits = call.empty(sizes, call.opmath);
     Tensor scores;
     if (!stored.probabilities.defined()) {
-      scores = block.as_queries(gemm(call.wide, query, key.mT()));
+      scores = block.as_queries(gemm(call.opmath, query, key.mT()));
       grads.out = call.empty(sizes, type);
     }
     run_softmax_backward(call, block.softmax(), scores,
@@ -264,9 +264,10 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
     const auto add = [&](const Tensor& target, Tensor& sum, const Tensor& a, const Tensor& b) {
       const Tensor part = block.of_all_keys(target);
       if (block.starts_keys() && a.size(1) == part.size(2)) {
-        sum = gemm(call.wide, a, b);
+        sum = gemm(call.opmath, a, b);
       } else {
-        if (block.starts_keys()) sum = a.new_zeros({a.size(0), part.size(2), b.size(2)}, call.wide);
+        if (block.starts_keys())
+          sum = a.new_zeros({a.size(0), part.size(2), b.size(2)}, call.opmath);
         const Tensor seen = block.visible(sum);
         gemm_into(seen, a, b, seen);
       }

@@ -75,7 +75,7 @@ Call::Call(const char* op, const char* first_name, const Tensor& first,
     : op(op),
       device(supported_device(op, first_name, first)),
       type(type.value_or(first.scalar_type())),
-      wide(wide_type(this->type)),
+      opmath(opmath_type(this->type)),
       first_name_(first_name),
       device_guard_(device),
       plain_aten_(c10::autocast_dispatch_keyset | c10::autograd_dispatch_keyset) {
@@ -104,7 +104,7 @@ void Call::check_type(std::string_view name, const Tensor& tensor) const {
         " is, but is ", Spelled{tensor.scalar_type()});
 }
 
-void Call::check_type_or_wide(std::string_view name, const Tensor& tensor) const {
+void Call::check_type_or_opmath(std::string_view name, const Tensor& tensor) const {
   check_device(name, tensor);
   check(tensor.scalar_type() == type || tensor.scalar_type() == at::kFloat, name,
         " must be torch.float32 or have the type of ", first_name_, ", ", Spelled{type},

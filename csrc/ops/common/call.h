@@ -24,7 +24,7 @@ inline Tensor or_undefined(const OptionalTensor& tensor) {
   return tensor.value_or(Tensor());
 }
 
-constexpr ScalarType wide_type(ScalarType type) {
+constexpr ScalarType opmath_type(ScalarType type) {
   return type == at::kDouble ? at::kDouble : at::kFloat;
 }
 
@@ -53,7 +53,7 @@ class Call {
 
   const char* const op;
   const c10::Device device;
-  const ScalarType type, wide;
+  const ScalarType type, opmath;
 
   // With meta tensors an op stops once it has checked its arguments and allocated its results.
   bool is_meta() const { return device.is_meta(); }
@@ -69,7 +69,7 @@ class Call {
   void check_device(std::string_view name, const Tensor& tensor) const;
   // Each of these checks the device too. `meaning` explains the sizes, as in "[batch, keys]".
   void check_type(std::string_view name, const Tensor& tensor) const;
-  void check_type_or_wide(std::string_view name, const Tensor& tensor) const;
+  void check_type_or_opmath(std::string_view name, const Tensor& tensor) const;
   void check_type(std::string_view name, const Tensor& tensor, ScalarType expected) const;
   void check_rank(std::string_view name, const Tensor& tensor, int64_t rank,
                   std::string_view meaning) const;

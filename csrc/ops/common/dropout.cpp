@@ -9,19 +9,19 @@ namespace torch_ext {
 
 Dropout DropoutSource::describe(Call& call) const {
   if (!*this) return {};
-  return {.key = stored.defined() ? nullptr : keys.const_data_ptr<int64_t>() + key_index,
+  return {.seed = stored.defined() ? nullptr : seeds.const_data_ptr<int64_t>() + seed_index,
           .rate = static_cast<uint32_t>(std::lround(std::ldexp(p, Dropout::kRateBits))),
           .keep_scale = p < 1 ? 1 / (1 - p) : 0,
           .stored = call.read(stored)};
 }
 
-DropoutSource check_dropout(const Call& call, const char* p_name, double p, const Tensor& keys,
+DropoutSource check_dropout(const Call& call, const char* p_name, double p, const Tensor& seeds,
                             int64_t uses) {
   call.check(p >= 0 && p <= 1, p_name, " must be between 0 and 1, but is ", p);
-  if (!keys.defined()) return {p};
-  call.check_type("keys", keys, at::kLong);
-  call.check_sizes("keys", keys, {uses}, "one for each use of dropout");
-  return {p, keys.contiguous()};
+  if (!seeds.defined()) return {p};
+  call.check_type("seeds", seeds, at::kLong);
+  call.check_sizes("seeds", seeds, {uses}, "one for each use of dropout");
+  return {p, seeds.contiguous()};
 }
 
 DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool is_training,
@@ -29,8 +29,8 @@ DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool 
   DropoutSource dropout = check_dropout(call, p_name, p);
   if (is_training && p > 0 && uses > 0) {
     using Limits = std::numeric_limits<int64_t>;
-    dropout.keys = at::randint(Limits::min(), Limits::max(), {uses},
-                               at::TensorOptions(call.device).dtype(at::kLong));
+    dropout.seeds = at::randint(Limits::min(), Limits::max(), {uses},
+                                at::TensorOptions(call.device).dtype(at::kLong));
   }
   return dropout;
 }

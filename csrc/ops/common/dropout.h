@@ -6,23 +6,23 @@
 
 namespace torch_ext {
 
-// With neither a key nor a stored mask nothing is dropped or scaled, whatever p is.
+// With neither a seed nor a stored mask nothing is dropped or scaled, whatever p is.
 struct DropoutSource {
   double p = 0;
-  Tensor keys;            // int64, one for each use of dropout in the call
-  int64_t key_index = 0;  // this use's
-  Tensor stored;          // bytes, non-zero keeps
+  Tensor seeds;            // int64, one for each use of dropout in the call
+  int64_t seed_index = 0;  // this use's
+  Tensor stored;           // bytes, non-zero keeps
 
-  explicit operator bool() const { return keys.defined() || stored.defined(); }
-  DropoutSource use(int64_t index) const { return {p, keys, index}; }
+  explicit operator bool() const { return seeds.defined() || stored.defined(); }
+  DropoutSource use(int64_t index) const { return {p, seeds, index}; }
   Dropout describe(Call& call) const;
 };
 
-// Checks p, and that `keys`, if there are any, are enough for `uses`.
-DropoutSource check_dropout(const Call& call, const char* p_name, double p, const Tensor& keys = {},
-                            int64_t uses = 1);
+// Checks p, and that `seeds`, if there are any, are enough for `uses`.
+DropoutSource check_dropout(const Call& call, const char* p_name, double p,
+                            const Tensor& seeds = {}, int64_t uses = 1);
 
-// The same, with keys from the device's generator if anything is to be dropped.
+// The same, with seeds from the device's generator if anything is to be dropped.
 DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool is_training,
                            int64_t uses = 1);
 

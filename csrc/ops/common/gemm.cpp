@@ -47,7 +47,7 @@ ScalarType gemm_operand_type(c10::Device device, ScalarType type) {
   const bool upcasts = device.is_cpu() ||
                        (type == at::kBFloat16 && device::compute_capability(device) < 80) ||
                        (type == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS());
-  return upcasts ? wide_type(type) : type;
+  return upcasts ? opmath_type(type) : type;
 }
 
 void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor& addend) {

@@ -1,5 +1,5 @@
 // Matrix products through ATen, summed in fp32. Operands are matrices, or batches of them; the
-// result has their type or the wide one.
+// result has their type or the opmath one.
 #pragma once
 
 #include "ops/common/call.h"

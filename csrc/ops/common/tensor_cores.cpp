@@ -9,15 +9,15 @@ int running_target(c10::Device device) {
   return 0;
 }
 
-const char* tensor_core_obstacle(int target, ScalarType type) {
+const char* tensor_core_unsupported_reason(int target, ScalarType type) {
   if (c10::elementSize(type) != 2) return "tensor cores need float16 or bfloat16";
   if (target < 80) return "tensor cores need a GPU and a build for compute capability 8.0 or later";
   return nullptr;
 }
 
-const char* tensor_core_obstacle(const Call& call) {
+const char* tensor_core_unsupported_reason(const Call& call) {
   if (call.device.is_cpu()) return "tensor cores need a GPU";
-  return tensor_core_obstacle(running_target(call.device), call.type);
+  return tensor_core_unsupported_reason(running_target(call.device), call.type);
 }
 
 MatrixUnit matrix_unit(const Call& call) {

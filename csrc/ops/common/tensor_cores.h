@@ -10,8 +10,8 @@ namespace torch_ext {
 int running_target(c10::Device device);
 
 // Why the target or the type rules them out, for the log; null if neither does.
-const char* tensor_core_obstacle(int target, ScalarType type);
-const char* tensor_core_obstacle(const Call& call);
+const char* tensor_core_unsupported_reason(int target, ScalarType type);
+const char* tensor_core_unsupported_reason(const Call& call);
 
 // TORCH_EXT_FORCE_MMA_SYNC=1 lets one Hopper GPU test both.
 MatrixUnit matrix_unit(const Call& call);

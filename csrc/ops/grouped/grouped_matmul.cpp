@@ -38,21 +38,22 @@ Tensor grouped_matmul_forward(const Tensor& x, const Tensor& weight, const Optio
 }
 
 Tensor grouped_weight_grad(const Tensor& x, const Tensor& dy, const Tensor& ends,
-                           bool allow_trailing, bool is_wide) {
+                           bool allow_trailing, bool is_opmath) {
   Call call("grouped_matmul", "x", x);
   const Groups groups = check_groups(call, "group_ends", ends, x, allow_trailing);
   check_dy(call, "dy", dy, x);
   const Tensor grad = call.empty({ends.sym_size(0), x.sym_size(1), dy.sym_size(1)},
-                                 is_wide ? call.wide : call.type);
+                                 is_opmath ? call.opmath : call.type);
   if (!call.is_meta()) reduce_groups(call, groups, x, dy, grad, /*accumulates=*/false);
   return grad;
 }
 
-Tensor grouped_bias_grad(const Tensor& dy, const Tensor& ends, bool allow_trailing, bool is_wide) {
+Tensor grouped_bias_grad(const Tensor& dy, const Tensor& ends, bool allow_trailing,
+                         bool is_opmath) {
   Call call("grouped_matmul", "dy", dy);
   const Groups groups = check_groups(call, "group_ends", ends, dy, allow_trailing);
   const Tensor sums =
-      call.empty({ends.sym_size(0), dy.sym_size(1)}, is_wide ? call.wide : call.type);
+      call.empty({ends.sym_size(0), dy.sym_size(1)}, is_opmath ? call.opmath : call.type);
   if (!call.is_meta()) sum_groups(call, groups, dy, sums);
   return sums;
 }
@@ -69,7 +70,7 @@ void grouped_matmul_add(const GroupedNames& names, const Tensor& grad, const Ten
   Call call(names.op, "x", x);
   const Groups groups = check_groups(call, names.ends, ends, x, allow_trailing);
   check_dy(call, names.dy, dy, x);
-  call.check_type("grad", grad, call.wide);
+  call.check_type("grad", grad, call.opmath);
   const at::SymDimVector sizes{ends.sym_size(0), x.sym_size(1), dy.sym_size(1)};
   const SymInt count = sizes[0] * sizes[1] * sizes[2];
   const bool has_sizes = grad.sym_sizes() == Sizes(sizes);
@@ -97,9 +98,10 @@ TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
       library, "grouped_matmul_forward(Tensor x, Tensor weight, Tensor? bias, " + groups +
                    ", bool uses_grouped_mm=False) -> Tensor");
   define_with_host_overload<grouped_weight_grad>(
-      library, "grouped_weight_grad(Tensor x, Tensor dy, " + groups + ", bool is_wide) -> Tensor");
+      library,
+      "grouped_weight_grad(Tensor x, Tensor dy, " + groups + ", bool is_opmath) -> Tensor");
   define_with_host_overload<grouped_bias_grad>(
-      library, "grouped_bias_grad(Tensor dy, " + groups + ", bool is_wide) -> Tensor");
+      library, "grouped_bias_grad(Tensor dy, " + groups + ", bool is_opmath) -> Tensor");
   define_with_host_overload<grouped_matmul_add_>(
       library, "grouped_matmul_add_(Tensor(a!) grad, Tensor x, Tensor dy, " + groups + ") -> ()");
 }

@@ -101,9 +101,9 @@ void run(Call& call, const Groups& groups, const Product& product) {
 
 }  // namespace
 
-const char* grouped_kernels_obstacle(const Call& call, const Groups& groups, int64_t in_features,
-                                     int64_t out_features) {
-  if (const char* obstacle = tensor_core_obstacle(call)) return obstacle;
+const char* grouped_unsupported_reason(const Call& call, const Groups& groups, int64_t in_features,
+                                       int64_t out_features) {
+  if (const char* reason = tensor_core_unsupported_reason(call)) return reason;
   const int64_t largest = std::max({groups.ends.numel(), groups.rows, in_features, out_features});
   return largest > GroupedWork::kMaxSize ? "the kernels take sizes up to 2^30" : nullptr;
 }

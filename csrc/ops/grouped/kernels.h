@@ -6,8 +6,8 @@
 namespace torch_ext {
 
 // Why a product with these features cannot run on them, for the log; null if it can.
-const char* grouped_kernels_obstacle(const Call& call, const Groups& groups, int64_t in_features,
-                                     int64_t out_features);
+const char* grouped_unsupported_reason(const Call& call, const Groups& groups, int64_t in_features,
+                                       int64_t out_features);
 
 // As multiply_groups, reduce_groups and sum_groups.
 void multiply_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x,

@@ -40,8 +40,8 @@ std::vector<int64_t> read_bounds(const Call& call, const Groups& groups) {
 // Ends on the host are checked here either way: an exception is kinder than a device's assertion.
 bool takes_kernels(const Call& call, const Groups& groups, int64_t in_features,
                    int64_t out_features) {
-  if (const char* obstacle = grouped_kernels_obstacle(call, groups, in_features, out_features)) {
-    call.log("general path", obstacle);
+  if (const char* reason = grouped_unsupported_reason(call, groups, in_features, out_features)) {
+    call.log("general path", reason);
     return false;
   }
   if (groups.ends.is_cpu()) read_bounds(call, groups);

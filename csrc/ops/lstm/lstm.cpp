@@ -10,18 +10,18 @@
 namespace torch_ext {
 
 // One block of bytes: the input of each layer but the first, each slot's history, forward's dropout
-// rate and lengths if the passes are compared, and last the keys of the dropout, if there was any.
+// rate and lengths if the passes are compared, and last the seeds of the dropout, if there was any.
 // Its size depends on shapes alone, so it has room for padding.
 class Lstm::Reserve {
  public:
-  static SymInt size_without_keys(const Lstm& lstm) {
+  static SymInt size_without_seeds(const Lstm& lstm) {
     SymInt size = 0;
     for_each_section(
         lstm, [&](const SymInt& cols, ScalarType type) { size += capacity(lstm, cols, type); });
     return lstm.arguments_.compares_passes ? size + (lstm.batch_size_ + 1) * kWordBytes : size;
   }
 
-  static int64_t size_of_keys(const Lstm& lstm) {
+  static int64_t size_of_seeds(const Lstm& lstm) {
     return (lstm.arguments_.layers - 1) * kWordBytes;
   }
 
@@ -45,10 +45,10 @@ class Lstm::Reserve {
       rate = take_words(1, at::kDouble);
       lengths = take_words(lstm.batch_size_.expect_int(), at::kLong);
     }
-    if (offset < bytes.numel()) keys = take_words(layers_ - 1, at::kLong);
+    if (offset < bytes.numel()) seeds = take_words(layers_ - 1, at::kLong);
   }
 
-  Tensor rate, lengths, keys;
+  Tensor rate, lengths, seeds;
 
   explicit operator bool() const { return !sections_.empty(); }
   Tensor layer_input(int64_t layer) const { return sections_[layer - 1]; }
@@ -77,8 +77,8 @@ class Lstm::Reserve {
     for (int64_t layer = 1; layer < layers; ++layer)
       visit(lstm.outputs_ * lstm.directions_, lstm.call_.type);
     for (int64_t slot = 0; slot < layers * lstm.directions_; ++slot) {
-      visit(lstm.units_ * int64_t{kLstmGates}, lstm.call_.wide);
-      visit(lstm.units_, lstm.call_.wide);
+      visit(lstm.units_ * int64_t{kLstmGates}, lstm.call_.opmath);
+      visit(lstm.units_, lstm.call_.opmath);
       visit(lstm.outputs_, lstm.call_.type);
       visit(lstm.has_projection_ ? lstm.units_ : SymInt(0), lstm.call_.type);
     }
@@ -102,7 +102,7 @@ Lstm::Lstm(Call& call, LstmArguments arguments, const LstmNames& names)
   const int64_t slots = arguments_.layers * directions_;
   const char* layout = "layers * directions, batch, size";
   call.check_tensor(names.hidden, arguments_.hidden, {slots, batch_size_, outputs_}, layout);
-  call.check_type_or_wide(names.cell, arguments_.cell);
+  call.check_type_or_opmath(names.cell, arguments_.cell);
   call.check_sizes(names.cell, arguments_.cell, {slots, batch_size_, units_}, layout);
   if (arguments_.lengths.defined()) {
     call.check_indices(names.lengths, arguments_.lengths);
@@ -161,7 +161,7 @@ Tensor Lstm::every_length() const {
 
 void Lstm::check_same_as_forward(const Reserve& reserve) const {
   const double p = arguments_.dropout.p;
-  const bool dropped = reserve.keys.defined();
+  const bool dropped = reserve.seeds.defined();
   const char* must = " must be the same as in the forward pass";
   call_.check(!dropped || p > 0, names_.dropout, must, ", which applied dropout, but is 0");
   if (!arguments_.compares_passes) return;
@@ -202,7 +202,7 @@ void Lstm::forward_layer(const LstmBatch& batch, const Reserve& reserve, int64_t
     const Weights weights = weights_of(arguments_.weights, slot);
     const LstmHistory history =
         reserve ? reserve.history(slot)
-                : LstmHistory{call_.empty({batch.rows(), weights.ih.size(0)}, call_.wide)};
+                : LstmHistory{call_.empty({batch.rows(), weights.ih.size(0)}, call_.opmath)};
     gemm_into(history.gates, input, weights.ih.t());
     directions.push_back({weights.hh, weights.hr, weights.bias_ih, weights.bias_hh, history,
                           hidden[slot], cell[slot],
@@ -215,8 +215,8 @@ LstmResults Lstm::forward(bool keeps_reserve) const {
   const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, dropout,
                compares_passes] = arguments_;
   const SymInt width = outputs_ * directions_;
-  const SymInt reserve_size = keeps_reserve ? Reserve::size_without_keys(*this) +
-                                                  (dropout ? Reserve::size_of_keys(*this) : 0)
+  const SymInt reserve_size = keeps_reserve ? Reserve::size_without_seeds(*this) +
+                                                  (dropout ? Reserve::size_of_seeds(*this) : 0)
                                             : SymInt(0);
   const Tensor bytes = call_.empty({reserve_size}, at::kByte);
   if (call_.is_meta()) {
@@ -227,14 +227,14 @@ LstmResults Lstm::forward(bool keeps_reserve) const {
   const LstmBatch batch(call_, names_.lengths, lengths, input.size(0), input.size(1));
   const Reserve reserve = keeps_reserve ? Reserve(*this, bytes, batch.rows()) : Reserve();
   reserve.clear_gaps();
-  if (reserve.keys.defined()) reserve.keys.copy_(dropout.keys);
+  if (reserve.seeds.defined()) reserve.seeds.copy_(dropout.seeds);
   if (reserve && compares_passes) {
     reserve.rate.fill_(dropout.p);
     reserve.lengths.copy_(every_length());
   }
 
   const Tensor hidden = batch.sort(first_hidden, call_.type),
-               cell = batch.sort(first_cell, call_.wide);
+               cell = batch.sort(first_cell, call_.opmath);
   Tensor rows = batch.to_rows(input);
   for (int64_t layer = 0; layer < layers; ++layer) {
     const bool is_last = layer + 1 == layers;
@@ -247,7 +247,7 @@ LstmResults Lstm::forward(bool keeps_reserve) const {
           batch.unsort(cell, first_cell.scalar_type()), bytes};
 }
 
-// Fills the layer's part of `grads`, whose states are wide and sorted. Returns the input's
+// Fills the layer's part of `grads`, whose states are opmath and sorted. Returns the input's
 // gradient.
 Tensor Lstm::backward_layer(const LstmBatch& batch, const Reserve& reserve, int64_t layer,
                             const Tensor& input, const Tensor& grad_output,
@@ -277,7 +277,7 @@ Tensor Lstm::backward_layer(const LstmBatch& batch, const Reserve& reserve, int6
     if (!wants_input_grad) continue;
     const Tensor weight = weights_of(arguments_.weights, slot).ih;
     if (direction == 0) {
-      grad_input = gemm(directions_ == 1 ? call_.type : call_.wide, grad_gates, weight);
+      grad_input = gemm(directions_ == 1 ? call_.type : call_.opmath, grad_gates, weight);
     } else {
       gemm_into(grad_input, grad_gates, weight, grad_input);
     }
@@ -287,13 +287,13 @@ Tensor Lstm::backward_layer(const LstmBatch& batch, const Reserve& reserve, int6
 
 LstmGradients Lstm::backward(const Tensor& bytes, const std::array<Tensor, 3>& given,
                              const std::array<const char*, 3>& names, bool wants_input_grad) const {
-  const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, no_keys,
+  const auto& [input, first_hidden, first_cell, weights, lengths, layers, _, no_seeds,
                compares_passes] = arguments_;
   const auto& [grad_output, grad_hidden, grad_cell] = given;
   call_.check_tensor(names[0], grad_output, {steps_, batch_size_, outputs_ * directions_},
                      "that of the output");
   call_.check_tensor(names[1], grad_hidden, first_hidden.sym_sizes(), "that of the hidden state");
-  call_.check_type_or_wide(names[2], grad_cell);
+  call_.check_type_or_opmath(names[2], grad_cell);
   call_.check_sizes(names[2], grad_cell, first_cell.sym_sizes(), "that of the cell state");
   call_.check_type("reserve", bytes, at::kByte);
 
@@ -304,19 +304,19 @@ LstmGradients Lstm::backward(const Tensor& bytes, const std::array<Tensor, 3>& g
             call_.empty(first_hidden.sym_sizes()),
             call_.empty(first_cell.sym_sizes(), first_cell.scalar_type()), grads.weights};
   }
-  const int64_t size = Reserve::size_without_keys(*this).expect_int();
+  const int64_t size = Reserve::size_without_seeds(*this).expect_int();
   call_.check(
       bytes.dim() == 1 &&
-          (bytes.numel() == size || bytes.numel() == size + Reserve::size_of_keys(*this)),
+          (bytes.numel() == size || bytes.numel() == size + Reserve::size_of_seeds(*this)),
       "reserve must come from a forward pass in training with these arguments, and have shape [",
       size, "], but has shape ", bytes.sizes());
 
   const LstmBatch batch(call_, names_.lengths, lengths, input.size(0), input.size(1));
   const Reserve reserve(*this, call_.dense(bytes, at::kByte), batch.rows());
   check_same_as_forward(reserve);
-  const DropoutSource dropout{no_keys.p, reserve.keys};
-  grads.hidden = batch.sort(grad_hidden, call_.wide);
-  grads.cell = batch.sort(grad_cell, call_.wide);
+  const DropoutSource dropout{no_seeds.p, reserve.seeds};
+  grads.hidden = batch.sort(grad_hidden, call_.opmath);
+  grads.cell = batch.sort(grad_cell, call_.opmath);
   Tensor rows = batch.to_rows(grad_output);
   for (int64_t layer = layers - 1; layer > 0; --layer) {
     rows = backward_layer(batch, reserve, layer, reserve.layer_input(layer), rows, grads, true);
@@ -335,10 +335,10 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> lstm_forward(const Tensor& input, con
                                                         const Tensor& cell, at::TensorList weights,
                                                         const OptionalTensor& lengths,
                                                         int64_t layers, bool is_bidirectional,
-                                                        double p, const OptionalTensor& keys,
+                                                        double p, const OptionalTensor& seeds,
                                                         bool keeps_reserve) {
   Call call("lstm", "input", input);
-  const DropoutSource dropout = check_dropout(call, "dropout", p, or_undefined(keys), layers - 1);
+  const DropoutSource dropout = check_dropout(call, "dropout", p, or_undefined(seeds), layers - 1);
   const Lstm lstm(call,
                   {input, hidden, cell, weights.vec(), or_undefined(lengths), layers,
                    is_bidirectional, dropout},

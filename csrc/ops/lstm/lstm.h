@@ -17,7 +17,7 @@ struct LstmNames {
 
 struct LstmArguments {
   Tensor input;
-  Tensor hidden, cell;          // the first state; the cell may be wide
+  Tensor hidden, cell;          // the first state; the cell may be opmath
   std::vector<Tensor> weights;  // in torch.nn.LSTM's order
   Tensor lengths;               // optional
   int64_t layers;
@@ -45,7 +45,7 @@ class Lstm {
 
   LstmResults forward(bool keeps_reserve) const;
 
-  // The keys of the dropout come from the reserve. `grads` are those of forward's first three
+  // The seeds of the dropout come from the reserve. `grads` are those of forward's first three
   // results, under the names given.
   LstmGradients backward(const Tensor& reserve, const std::array<Tensor, 3>& grads,
                          const std::array<const char*, 3>& grad_names, bool wants_input_grad) const;

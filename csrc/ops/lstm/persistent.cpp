@@ -87,7 +87,7 @@ void run(Call& call, const LstmBatch& batch, const LstmPlan& plan,
 
 PersistentChoice plan_persistent(const Call& call, const LstmShape& shape, int64_t steps,
                                  bool has_projection) {
-  if (const char* obstacle = tensor_core_obstacle(call)) return {{}, obstacle};
+  if (const char* reason = tensor_core_unsupported_reason(call)) return {{}, reason};
   if (has_projection) return {{}, "the persistent kernel has no projection"};
   const int64_t rows = steps * shape.batch;
   if (rows == 0 || shape.units == 0) return {{}, "the input or the state is empty"};

@@ -8,7 +8,7 @@ namespace torch_ext {
 
 struct PersistentChoice {
   std::optional<LstmPlan> plan;
-  std::string obstacle;  // why there is none, for the log
+  std::string reason;  // why there is none, for the log
 };
 
 PersistentChoice plan_persistent(const Call& call, const LstmShape& shape, int64_t steps,

@@ -43,7 +43,7 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirection& direct
   const Tensor weight_hh = as_transposed_operand(call, batch, direction.weight_hh);
   const Tensor weight_hr = as_operand(call, direction.weight_hr);
   const Tensor bias = direction.bias_ih.defined()
-                          ? direction.bias_ih.to(call.wide).add(direction.bias_hh)
+                          ? direction.bias_ih.to(call.opmath).add(direction.bias_hh)
                           : Tensor();
   const int64_t units = direction.cell.size(1);
 
@@ -96,7 +96,7 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirectionGradient
       grad_projected.copy_(without_padding(grad_hidden.add(grad_output), is_padding));
       is_padding.defined() ? grad_hidden.masked_fill_(is_padding.logical_not(), 0)
                            : grad_hidden.zero_();
-      grad_unprojected = gemm(call.wide, grad_projected, weight_hr);
+      grad_unprojected = gemm(call.opmath, grad_projected, weight_hr);
       grad_output.reset();
     }
     call.launch(LstmCellBackward{
@@ -117,10 +117,10 @@ template <class Direction>
 void run(Call& call, LstmPass pass, const LstmBatch& batch, std::span<const Direction> directions) {
   const LstmShape shape{pass, batch.size, directions[0].weight_hh.size(0) / kLstmGates,
                         std::ssize(directions)};
-  const auto [plan, obstacle] =
+  const auto [plan, reason] =
       plan_persistent(call, shape, batch.steps, directions[0].weight_hr.defined());
   const std::string path = plan ? "persistent kernel" : "general path";
-  call.log(pass == LstmPass::Forward ? path : path + ", backward", obstacle);
+  call.log(pass == LstmPass::Forward ? path : path + ", backward", reason);
   if (plan) return run_persistent(call, batch, *plan, directions);
 
   const auto run_direction = [&](Call& own_call, int64_t i) {

@@ -9,8 +9,8 @@ namespace torch_ext {
 // What forward keeps of one direction, as dense rows. Without a backward pass, only the gates
 // exist.
 struct LstmHistory {
-  Tensor gates;          // wide, 4 * hidden; x W_ih^T coming in, and activated going out
-  Tensor cell_before;    // wide
+  Tensor gates;          // opmath, 4 * hidden; x W_ih^T coming in, and activated going out
+  Tensor cell_before;    // opmath
   Tensor hidden_before;  // these two are zero in the padding
   Tensor unprojected;    // with a projection only
 };
@@ -20,7 +20,7 @@ struct LstmDirection {
   Tensor weight_hh, weight_hr;  // the projection is optional
   Tensor bias_ih, bias_hh;      // both or neither
   LstmHistory history;
-  Tensor hidden, cell;  // the state, updated in place; the cell is wide
+  Tensor hidden, cell;  // the state, updated in place; the cell is opmath
   Tensor output;        // rows; zero in the padding
 };
 
@@ -28,7 +28,7 @@ struct LstmDirectionGradients {
   Tensor weight_hh, weight_hr;
   LstmHistory history;
   Tensor grad_output;             // rows; not read in the padding
-  Tensor grad_hidden, grad_cell;  // wide; of the last state coming in, of the first going out
+  Tensor grad_hidden, grad_cell;  // opmath; of the last state coming in, of the first going out
   Tensor grad_gates;              // rows; zero in the padding
   Tensor grad_projected;          // likewise; with a projection only
 };

@@ -12,7 +12,7 @@ namespace {
 ConstRows read_weights(Call& call, const Norm& norm, const Tensor& weights) {
   if (!weights.defined()) return {};
   const ScalarType type = norm.x.scalar_type();
-  return call.read(call.dense(weights, weights.scalar_type() == type ? type : wide_type(type)),
+  return call.read(call.dense(weights, weights.scalar_type() == type ? type : opmath_type(type)),
                    norm.dims);
 }
 
@@ -49,18 +49,18 @@ void norm_forward(Call& call, const Norm& norm, const Tensor& beta, double eps, 
 void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGradients& gradients) {
   const Extent extent(norm.x, norm.dims);
   const bool is_layer_norm = norm.mean.defined();
-  const ScalarType wide = wide_type(norm.x.scalar_type());
+  const ScalarType opmath = opmath_type(norm.x.scalar_type());
   const int64_t shares = norm.x.numel() > 0 ? count_shares(call, extent, norm.x.element_size()) : 0;
-  const Tensor dgamma_shares = call.empty({shares, extent.cols}, wide);
-  const Tensor dbeta_shares = is_layer_norm ? call.empty({shares, extent.cols}, wide) : Tensor();
+  const Tensor dgamma_shares = call.empty({shares, extent.cols}, opmath);
+  const Tensor dbeta_shares = is_layer_norm ? call.empty({shares, extent.cols}, opmath) : Tensor();
   call.launch(
       NormBackward{.rows = extent.rows,
                    .cols = extent.cols,
                    .dy = call.read(dy, norm.dims),
                    .x = call.read(norm.x, norm.dims),
                    .gamma = read_weights(call, norm, norm.gamma),
-                   .mean = is_layer_norm ? call.dense(norm.mean, wide).const_data_ptr() : nullptr,
-                   .rstd = call.dense(norm.rstd, wide).const_data_ptr(),
+                   .mean = is_layer_norm ? call.dense(norm.mean, opmath).const_data_ptr() : nullptr,
+                   .rstd = call.dense(norm.rstd, opmath).const_data_ptr(),
                    .residual_grad = call.read(gradients.residual_grad, norm.dims),
                    .dx = Call::write(gradients.dx, norm.dims),
                    .quantisation = gradients.quantisation,

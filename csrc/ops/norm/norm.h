@@ -19,7 +19,7 @@ void norm_forward(Call& call, const Norm& norm, const Tensor& beta, double eps, 
 
 struct NormGradients {
   Tensor dx;             // x's type, or codes
-  Tensor dgamma, dbeta;  // wide; optional
+  Tensor dgamma, dbeta;  // opmath; optional
   Tensor residual_grad;  // optional; read, and added to dx
   Quantisation quantisation;
 };

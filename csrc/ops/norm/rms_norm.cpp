@@ -26,7 +26,7 @@ void check_trailing(const Call& call, const char* name, Sizes sizes, const char*
 }
 
 int64_t check_gamma(const Call& call, const Tensor& gamma, const Tensor& x) {
-  call.check_type_or_wide("gamma", gamma);
+  call.check_type_or_opmath("gamma", gamma);
   check_trailing(call, "gamma", gamma.sym_sizes(), "x", x);
   return gamma.dim();
 }
@@ -39,7 +39,7 @@ std::tuple<Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTenso
   if (shape) {
     check_trailing(call, "normalized_shape", *shape, "input", x);
     if (gamma.defined()) {
-      call.check_type_or_wide("weight", gamma);
+      call.check_type_or_opmath("weight", gamma);
       call.check_sizes("weight", gamma, *shape, "normalized_shape");
     }
   }
@@ -47,7 +47,8 @@ std::tuple<Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTenso
   // As in PyTorch, it may be negative.
   call.check(!std::isnan(eps), "eps must be a number, but is ", eps);
 
-  const Tensor y = call.empty(x.sym_sizes()), rstd = call.empty(per_row_sizes(x, dims), call.wide);
+  const Tensor y = call.empty(x.sym_sizes()),
+               rstd = call.empty(per_row_sizes(x, dims), call.opmath);
   if (call.is_meta()) return {y, rstd};
   call.log("row kernel");
   norm_forward(call, {.x = x, .dims = dims, .gamma = gamma, .rstd = rstd}, {}, eps, y);
@@ -57,7 +58,7 @@ std::tuple<Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTenso
 Norm check_backward(const Call& call, const Tensor& dy, const Tensor& x, const Tensor& rstd,
                     const Tensor& gamma, int64_t dims) {
   call.check_tensor("dy", dy, x.sym_sizes(), "that of x");
-  call.check_type("rstd", rstd, call.wide);
+  call.check_type("rstd", rstd, call.opmath);
   const at::SymDimVector sizes = per_row_sizes(x, dims);
   call.check_sizes("rstd", rstd,
                    Sizes(sizes).slice(0, std::clamp(rstd.dim(), x.dim() - dims, x.dim())),
@@ -67,7 +68,8 @@ Norm check_backward(const Call& call, const Tensor& dy, const Tensor& x, const T
 
 NormGradients allocate_gradients(const Call& call, const Norm& norm, ScalarType dx_type) {
   const Sizes sizes = norm.x.sym_sizes();
-  return {call.empty(sizes, dx_type), call.empty(sizes.slice(sizes.size() - norm.dims), call.wide)};
+  return {call.empty(sizes, dx_type),
+          call.empty(sizes.slice(sizes.size() - norm.dims), call.opmath)};
 }
 
 // Without gamma, `dims` tells how many dimensions were normalised.
@@ -119,15 +121,15 @@ void check_offset(const Call& call, const char* name, const OptionalTensor& offs
 
 Number read_number(Call& call, const OptionalTensor& number) {
   if (!number) return {};
-  if (number->is_cpu()) return {.on_host = number->to(call.wide).item<double>()};
-  return {.on_device = call.dense(*number, call.wide).const_data_ptr()};
+  if (number->is_cpu()) return {.on_host = number->to(call.opmath).item<double>()};
+  return {.on_device = call.dense(*number, call.opmath).const_data_ptr()};
 }
 
 Number read_scale(Call& call, const char* name, const Tensor& scale) {
   const Number number = read_number(call, scale);
   if (scale.is_cpu()) {
     call.check(number.on_host > 0 && std::isfinite(number.on_host), name,
-               " must be positive and finite in ", Spelled{call.wide}, ", but is ",
+               " must be positive and finite in ", Spelled{call.opmath}, ", but is ",
                scale.item<double>());
   }
   return number;
@@ -165,7 +167,7 @@ std::tuple<Tensor, Tensor, Tensor> rms_norm_backward_quant_rowwise(const Tensor&
   const CodeFormat format = check_format(call, "dst_type", storage);
 
   NormGradients gradients = allocate_gradients(call, norm, storage);
-  const Tensor scales = call.empty(per_row_sizes(x, norm.dims), call.wide);
+  const Tensor scales = call.empty(per_row_sizes(x, norm.dims), call.opmath);
   if (!call.is_meta()) {
     if (gamma.numel() == 0) scales.fill_(1);
     gradients.quantisation = {.format = format, .row_scales = scales.mutable_data_ptr()};
@@ -204,7 +206,7 @@ Tensor dequantize(const Tensor& codes, const Tensor& scale, const OptionalTensor
                     .offset = read_number(call, offset),
                     .out = Call::write(out, dims)};
   if (!is_one_scale) {
-    params.scales = call.read(call.dense(scale, call.wide).expand(codes.sizes()));
+    params.scales = call.read(call.dense(scale, call.opmath).expand(codes.sizes()));
   } else {
     // The row-wise scale of a single row has dimensions, and may rightly be NaN.
     params.scale = scale.dim() == 0 ? read_scale(call, "scale", scale) : read_number(call, scale);

@@ -13,8 +13,8 @@ Logits describe_logits(Call& call, const Softmax& softmax, const Tensor& scores,
   for (const Mask& mask : softmax.masks) {
     const ScalarType type = mask.values.scalar_type();
     const bool is_readable =
-        !mask.is_additive() || type == probabilities.scalar_type() || type == call.wide;
-    const Tensor values = is_readable ? mask.values : call.dense(mask.values, call.wide);
+        !mask.is_additive() || type == probabilities.scalar_type() || type == call.opmath;
+    const Tensor values = is_readable ? mask.values : call.dense(mask.values, call.opmath);
     logits.masks[logits.mask_count++] = {call.read(values.expand(probabilities.sizes())),
                                          mask.hides};
   }
@@ -32,11 +32,11 @@ Dropout describe_dropout(Call& call, const Softmax& softmax) {
 }
 
 Softmax check_arguments(const Call& call, const Tensor& scores, const OptionalTensor& mask,
-                        const OptionalTensor& key, double p, double scale, bool is_causal) {
+                        const OptionalTensor& seed, double p, double scale, bool is_causal) {
   call.check(scores.dim() >= 1 + is_causal, "scores must have at least ",
              is_causal ? "2 dimensions with is_causal" : "1 dimension", ", but has shape ",
              scores.sym_sizes());
-  Softmax softmax{.scale = scale, .dropout = check_dropout(call, "p", p, or_undefined(key))};
+  Softmax softmax{.scale = scale, .dropout = check_dropout(call, "p", p, or_undefined(seed))};
   if (is_causal) softmax.causal_diagonal = 0;
   if (mask) {
     check_mask_type(call, "mask", *mask);
@@ -53,12 +53,12 @@ at::SymDimVector stats_sizes(const Tensor& scores) {
 }
 
 std::tuple<Tensor, Tensor> softmax_dropout_forward(const Tensor& scores, const OptionalTensor& mask,
-                                                   const OptionalTensor& key, double p,
+                                                   const OptionalTensor& seed, double p,
                                                    double scale, bool is_causal) {
   Call call("softmax_dropout", "scores", scores);
-  const Softmax softmax = check_arguments(call, scores, mask, key, p, scale, is_causal);
+  const Softmax softmax = check_arguments(call, scores, mask, seed, p, scale, is_causal);
   const SoftmaxResults results{call.empty(scores.sym_sizes()),
-                               call.empty(stats_sizes(scores), call.wide)};
+                               call.empty(stats_sizes(scores), call.opmath)};
   if (!call.is_meta()) {
     call.log("row kernel");
     run_softmax_forward(call, softmax, scores, results);
@@ -69,19 +69,19 @@ std::tuple<Tensor, Tensor> softmax_dropout_forward(const Tensor& scores, const O
 // The gradient of the scores, and then the mask's if it is wanted.
 std::vector<Tensor> softmax_dropout_backward(const Tensor& grad_out, const Tensor& stats,
                                              const Tensor& scores, const OptionalTensor& mask,
-                                             const OptionalTensor& key, double p, double scale,
+                                             const OptionalTensor& seed, double p, double scale,
                                              bool is_causal, bool wants_mask_grad) {
   Call call("softmax_dropout", "scores", scores);
-  const Softmax softmax = check_arguments(call, scores, mask, key, p, scale, is_causal);
+  const Softmax softmax = check_arguments(call, scores, mask, seed, p, scale, is_causal);
   call.check_tensor("grad_out", grad_out, scores.sym_sizes(), "that of scores");
-  call.check_type("stats", stats, call.wide);
+  call.check_type("stats", stats, call.opmath);
   call.check_sizes("stats", stats, stats_sizes(scores), "two for each row");
   call.check(!wants_mask_grad || (mask && mask->is_floating_point()),
              "with wants_mask_grad, mask must be a float tensor, but is ",
              mask ? "bool or uint8" : "None");
 
   SoftmaxGradients gradients{call.empty(scores.sym_sizes())};
-  if (wants_mask_grad) gradients.logits = call.empty(scores.sym_sizes(), call.wide);
+  if (wants_mask_grad) gradients.logits = call.empty(scores.sym_sizes(), call.opmath);
   if (!call.is_meta()) {
     call.log("row kernel, backward");
     run_softmax_backward(call, softmax, scores, {.stats = stats.contiguous()}, grad_out, gradients);

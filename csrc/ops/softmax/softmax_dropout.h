@@ -26,13 +26,13 @@ struct Softmax {
   c10::SmallVector<Mask, Logits::kMaxMasks> masks;
   std::optional<int64_t> causal_diagonal;  // query i sees the keys up to i + this
   DropoutSource dropout;
-  int64_t first_row = 0;  // of these scores among all that the dropout key covers
+  int64_t first_row = 0;  // of these scores among all that the dropout seed covers
 };
 
 // Tensors of the scores' shape, but for the statistics. All but `out` are optional.
 struct SoftmaxResults {
   Tensor out;
-  Tensor stats;  // wide, [rows, 2]
+  Tensor stats;  // opmath, [rows, 2]
   Tensor probabilities, keep;
 };
 
@@ -41,12 +41,12 @@ void run_softmax_forward(Call& call, const Softmax& softmax, const Tensor& score
 
 struct SoftmaxGradients {
   Tensor scores;
-  Tensor logits;  // optional; wide
+  Tensor logits;  // optional; opmath
   Tensor out;     // optional; not a gradient, but the forward result once more
 };
 
 // P comes from `saved.probabilities`, or else from the scores. `saved.stats` spare it a pass over
-// them, but fit only the very bits that forward saw. Wide scores can do without.
+// them, but fit only the very bits that forward saw. opmath_t scores can do without.
 void run_softmax_backward(Call& call, const Softmax& softmax, const Tensor& scores,
                           const SoftmaxResults& saved, const Tensor& grad_out,
                           const SoftmaxGradients& gradients);

@@ -12,7 +12,7 @@ from torch_ext._ops.attention.library import (
     describe_attention,
     goes_to_pytorch,
 )
-from torch_ext._ops.common.arguments import dropout_keys
+from torch_ext._ops.common.arguments import dropout_seeds
 from torch_ext._ops.common.autocast import autocast_type, cast, widen_mask
 from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import gpu_of, may_leave
@@ -72,7 +72,7 @@ def attention_block(
             else:
                 bindings.check_attention_block(op, inputs, heads, p, *layout)
             return _in_pytorch(call, inputs, heads, rate, scale, is_interleaved, is_batch_first)
-    out: Tensor = attention_block_op(*inputs, dropout_keys(x, p, training, uses=2), *options)
+    out: Tensor = attention_block_op(*inputs, dropout_seeds(x, p, training, uses=2), *options)
     return out
 
 

@@ -72,11 +72,11 @@ def as_scale(op: str, scale: MaybeFloat) -> MaybeFloat:
     return float(scale)
 
 
-def wide_type(dtype: torch.dtype) -> torch.dtype:
+def opmath_type(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-def dropout_keys(like: Tensor, p: float, training: bool, uses: int = 1) -> Tensor | None:
+def dropout_seeds(like: Tensor, p: float, training: bool, uses: int = 1) -> Tensor | None:
     """Drawn by torch itself, so that seeds, checkpointing, CUDA graphs and the compiler see it."""
     if not (training and 0 < p <= 1 and uses > 0):
         return None

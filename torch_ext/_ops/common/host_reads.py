@@ -1,7 +1,7 @@
 """The overloads `reads_host`, for calls whose lengths or group ends the host reads.
 
-They are tagged `cudagraph_unsafe` (csrc/ops/common/registry.h). Their indices may lie on the host beside a
-GPU's operands, which fake tensors refuse unless the op has a rule of its own. This is that rule.
+They are tagged `cudagraph_unsafe`. Their indices may lie on the host beside a GPU's operands, which
+fake tensors refuse unless the op has a rule of its own. This is that rule.
 """
 
 import functools

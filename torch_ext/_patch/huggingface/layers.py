@@ -15,14 +15,14 @@ from torch import Tensor
 from torch.nn import Module
 from transformers.activations import ACT2CLS
 
-from torch_ext._ops.common.arguments import wide_type
+from torch_ext._ops.common.arguments import opmath_type
 from torch_ext._patch.classes import Verdicts, adopt
 from torch_ext.functional import rms_norm_forward, swiglu, swiglu_packed
 
 
 def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """In the type of `x`, whatever autocast says."""
-    gamma = weight if weight.dtype == x.dtype else weight.to(wide_type(x.dtype))
+    gamma = weight if weight.dtype == x.dtype else weight.to(opmath_type(x.dtype))
     return rms_norm_forward(x, gamma, eps)[0]
 
 
@@ -40,7 +40,7 @@ class _OlmoNorm:
 
 class _GemmaNorm:
     def forward(self: Any, x: Tensor) -> Tensor:
-        return _norm(x, 1 + self.weight.to(wide_type(x.dtype)), self.eps)
+        return _norm(x, 1 + self.weight.to(opmath_type(x.dtype)), self.eps)
 
 
 def _separate_mlp(mlp: Any, x: Tensor) -> Any:
