@@ -32,7 +32,7 @@ int64_t lstm_waves(c10::Device gpu, ScalarType dtype, int64_t steps, int64_t bat
   const Call call("lstm", "input", at::empty({0}, at::device(gpu).dtype(dtype)));
   const LstmShape shape{LstmPass::Forward, batch, units, directions};
   const auto plan = plan_persistent(call, shape, steps, has_projection).plan;
-  return plan ? plan->turns : 0;
+  return plan ? plan->waves : 0;
 }
 
 void check_lstm(const Tensor& input, const Tensor& hidden, const Tensor& cell,

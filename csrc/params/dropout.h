@@ -1,7 +1,7 @@
 // Dropout as a pure function of a seed and a position, the same on every device.
 //
-// A row is cut into patches of 16 columns. One Philox call, counted by (patch, row), gives each
-// column of its patch a byte, and the column is kept if that byte reaches the patch's threshold.
+// A draw is one Philox call. Its 16 bytes serve 16 neighbouring columns of a row, and its counter
+// is (column / 16, row). A column is kept if its byte is at least the draw's threshold.
 #pragma once
 
 #include "params/rows.h"
@@ -28,9 +28,9 @@ TORCH_EXT_HOST_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
 #endif
 }
 
-TORCH_EXT_HOST_DEVICE Bits generate(uint64_t seed, uint64_t row, uint64_t patch) {
+TORCH_EXT_HOST_DEVICE Bits generate(uint64_t seed, uint64_t row, uint64_t draw_index) {
   auto key0 = static_cast<uint32_t>(seed), key1 = static_cast<uint32_t>(seed >> 32);
-  Bits bits{{static_cast<uint32_t>(patch), static_cast<uint32_t>(patch >> 32),
+  Bits bits{{static_cast<uint32_t>(draw_index), static_cast<uint32_t>(draw_index >> 32),
              static_cast<uint32_t>(row), static_cast<uint32_t>(row >> 32)}};
   for (int round = 0; round < kRounds; ++round) {
     bits = {{high_product(kMultiplier1, bits.words[2]) ^ bits.words[1] ^ key0,
@@ -47,7 +47,7 @@ TORCH_EXT_HOST_DEVICE Bits generate(uint64_t seed, uint64_t row, uint64_t patch)
 
 // With neither a seed nor a stored mask, everything is kept.
 struct Dropout {
-  static constexpr int kPatch = 16;
+  static constexpr int kColsPerDraw = 16;
   static constexpr int kRateBits = 24;
 
   const int64_t* seed = nullptr;  // one word, on the device
@@ -59,11 +59,11 @@ struct Dropout {
   TORCH_EXT_HOST_DEVICE explicit operator bool() const { return seed != nullptr || stored; }
 
   // In 0..256. A byte only resolves p to 1/256, so the fraction of 256 p is rounded up in that
-  // share of the patches. They are picked by a low-discrepancy sequence that starts at the seed.
+  // share of the draws. They are picked by a low-discrepancy sequence that starts at the seed.
   TORCH_EXT_HOST_DEVICE uint32_t threshold(uint64_t seed_value, uint64_t row,
-                                           uint64_t patch) const {
+                                           uint64_t draw_index) const {
     const uint32_t phase = static_cast<uint32_t>(seed_value ^ (seed_value >> 32)) +
-                           static_cast<uint32_t>(patch) * 0xC13FA9A9U +
+                           static_cast<uint32_t>(draw_index) * 0xC13FA9A9U +
                            static_cast<uint32_t>(row) * 0x91E10DA5U;
     return (rate + (phase >> 16)) >> 16;
   }

@@ -1,9 +1,9 @@
 // How the persistent LSTM kernels spread a layer over a GPU.
 //
-// A block owns 16 hidden units, and holds their share of W_hh in shared memory. A team has one
+// A block owns 16 hidden units, and holds their share of W_hh in shared memory. A CTA group has one
 // block for each 16 units, and runs one direction of a slice of 8, 16 or 32 sequences. Its blocks
 // wait for each other at every step, so all of them must be resident at once. Where there are more
-// slices or directions than teams, a team runs several in turn.
+// slices or directions than CTA groups, a CTA group runs several in turn.
 #pragma once
 
 #include <algorithm>
@@ -34,14 +34,14 @@ TORCH_EXT_HOST_DEVICE constexpr int partial_sum_bytes(LstmPass pass) {
   return 2 * kUnitsPerBlock * sums_per_unit(pass) * int{sizeof(float)} + 32;
 }
 
-// A team's counter has a cache line to itself.
+// A CTA group's counter has a cache line to itself.
 constexpr int kCounterBytes = 128;
 
 struct LstmShape {
   LstmPass pass;
   int64_t batch, units, directions;  // none is zero
 
-  constexpr int64_t blocks_per_team() const { return ceil_div(units, kUnitsPerBlock); }
+  constexpr int64_t ctas_per_group() const { return ceil_div(units, kUnitsPerBlock); }
   constexpr int64_t chunks() const { return ceil_div(units, kUnitsPerChunk); }
 
   constexpr int64_t shared_bytes(int slice_size, int warps) const {
@@ -49,7 +49,7 @@ struct LstmShape {
     return weights * sizeof(uint16_t) + int64_t{warps} * slice_size / 2 * partial_sum_bytes(pass);
   }
 
-  // What a team exchanges in one step.
+  // What a CTA group exchanges in one step.
   constexpr int64_t message_bytes(int slice_size) const {
     return slice_size * chunks() * kUnitsPerChunk * values_per_unit(pass) * sizeof(uint16_t);
   }
@@ -65,45 +65,45 @@ struct LstmDevice {
 
 struct LstmPlan {
   int slice_size;
-  int blocks_per_team, teams_per_direction, directions_at_once;
+  int ctas_per_group, groups_per_direction, directions_at_once;
   int shared_bytes, message_bytes;
-  int64_t turns;  // the most slices that one team runs
+  int64_t waves;  // the most slices that one CTA group runs
 
-  constexpr int teams() const { return teams_per_direction * directions_at_once; }
+  constexpr int groups() const { return groups_per_direction * directions_at_once; }
 
-  // Each team has a counter and two messages, which it uses by turns.
-  TORCH_EXT_HOST_DEVICE constexpr int workspace_bytes_per_team() const {
+  // Each CTA group has a counter and two messages, which it uses alternately.
+  TORCH_EXT_HOST_DEVICE constexpr int workspace_bytes_per_group() const {
     return kCounterBytes + 2 * message_bytes;
   }
   constexpr int64_t workspace_bytes() const {
-    return int64_t{teams()} * workspace_bytes_per_team();
+    return int64_t{groups()} * workspace_bytes_per_group();
   }
 };
 
-// Every turn pays for each step's exchange, so the plan with the fewest turns wins. Among equals
+// Every wave pays for each step's exchange, so the plan with the fewest waves wins. Among equals
 // the smallest slices do, as they have the least work in a step and stop soonest.
 constexpr std::optional<LstmPlan> plan_lstm(const LstmShape& shape, const LstmDevice& device) {
-  const int64_t blocks_per_team = shape.blocks_per_team();
+  const int64_t ctas_per_group = shape.ctas_per_group();
   std::optional<LstmPlan> best;
   for (size_t i = 0; i < kSliceSizes.size(); ++i) {
     const int size = kSliceSizes[i];
-    const int64_t resident_teams =
-        int64_t{device.multiprocessors} * device.occupancy[i] / blocks_per_team;
+    const int64_t resident_groups =
+        int64_t{device.multiprocessors} * device.occupancy[i] / ctas_per_group;
     const int64_t shared_bytes = shape.shared_bytes(size, device.warps_per_block);
-    if (shared_bytes > device.shared_bytes_per_block || resident_teams == 0) continue;
+    if (shared_bytes > device.shared_bytes_per_block || resident_groups == 0) continue;
 
-    const int64_t at_once = std::min(shape.directions, resident_teams);
+    const int64_t at_once = std::min(shape.directions, resident_groups);
     const int64_t slices = ceil_div(shape.batch, size);
-    const int64_t teams = std::min(slices, resident_teams / at_once);
-    const int64_t turns = ceil_div(slices, teams) * ceil_div(shape.directions, at_once);
-    if (best && best->turns <= turns) continue;
+    const int64_t groups = std::min(slices, resident_groups / at_once);
+    const int64_t waves = ceil_div(slices, groups) * ceil_div(shape.directions, at_once);
+    if (best && best->waves <= waves) continue;
     best = LstmPlan{.slice_size = size,
-                    .blocks_per_team = static_cast<int>(blocks_per_team),
-                    .teams_per_direction = static_cast<int>(teams),
+                    .ctas_per_group = static_cast<int>(ctas_per_group),
+                    .groups_per_direction = static_cast<int>(groups),
                     .directions_at_once = static_cast<int>(at_once),
                     .shared_bytes = static_cast<int>(shared_bytes),
                     .message_bytes = static_cast<int>(shape.message_bytes(size)),
-                    .turns = turns};
+                    .waves = waves};
   }
   return best;
 }

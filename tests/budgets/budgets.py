@@ -19,8 +19,8 @@ WIDE_ACCESSES = (r"LDG.*\.128", r"STG.*\.128")
 NARROW_ACCESSES = (r"LDG.*\.U16", r"STG.*\.U16")
 ALIGNED, INTERLEAVED = r".*RowKind\)1", r".*RowKind\)2"
 ELEMENTWISE = "One pack to a thread, so only many resident threads keep enough loads in flight."
-TEAM = "A team has up to 512 threads, and shares memory only to add its warps' sums."
-SHARES = "A team has up to 512 threads. Shared memory stages dgamma, and holds HiFloat8's table."
+ROW_GROUP = "A row group has up to 512 threads, and needs shared memory only for its reductions."
+NORM_BACKWARD = "A row group has up to 512 threads. Shared memory holds dgamma and HiFloat8 codes."
 
 CODE += [
     Code(
@@ -46,8 +46,16 @@ CODE += [
         has=WIDE_ACCESSES,
         why="A thread holds four gates and the cell of eight units. A step never fills a GPU.",
     ),
-    Code(kernel="^rms_norm_forward", registers=64, shared_bytes=64, has=WIDE_ACCESSES, why=TEAM),
-    Code(kernel="^layer_norm_forward", registers=96, shared_bytes=64, has=WIDE_ACCESSES, why=TEAM),
+    Code(
+        kernel="^rms_norm_forward", registers=64, shared_bytes=64, has=WIDE_ACCESSES, why=ROW_GROUP
+    ),
+    Code(
+        kernel="^layer_norm_forward",
+        registers=96,
+        shared_bytes=64,
+        has=WIDE_ACCESSES,
+        why=ROW_GROUP,
+    ),
     *(
         Code(
             kernel=f"^softmax_dropout_forward{kind}",
@@ -60,7 +68,7 @@ CODE += [
         for kind, accesses in [(ALIGNED, WIDE_ACCESSES), (INTERLEAVED, NARROW_ACCESSES)]
     ),
     *(
-        Code(kernel=f"^softmax{kind}", registers=128, shared_bytes=128, has=accesses, why=TEAM)
+        Code(kernel=f"^softmax{kind}", registers=128, shared_bytes=128, has=accesses, why=ROW_GROUP)
         for kind, accesses in [(INTERLEAVED, NARROW_ACCESSES), ("", WIDE_ACCESSES)]
     ),
     Code(
@@ -68,7 +76,7 @@ CODE += [
         registers=128,
         shared_bytes=4864,
         has=WIDE_ACCESSES,
-        why=SHARES,
+        why=NORM_BACKWARD,
     ),
 ]
 

@@ -11,15 +11,15 @@ STEPS, UNITS = 16, 256
 
 
 def one_slice(batch, backward=False):
-    """On a GPU that holds one team, so that the batch is the size of the slice."""
+    """On a GPU that holds one CTA group, so that the batch is the size of the slice."""
     layer = torch_ext.nn.LSTM(8, UNITS).to("sim", torch.bfloat16)
     x, grad = randn(STEPS, batch, 8), randn(STEPS, batch, UNITS)
 
-    def one_team():
+    def one_cta_group():
         return simulator.limits(multiprocessors=UNITS // 16, blocks_per_multiprocessor=1)
 
     def forward():
-        with one_team(), torch_ext.use_kernels("own"):
+        with one_cta_group(), torch_ext.use_kernels("own"):
             return [layer(x)[0]]
 
     if not backward:
@@ -27,7 +27,7 @@ def one_slice(batch, backward=False):
     (output,) = forward()
 
     def run():
-        with one_team():
+        with one_cta_group():
             torch.autograd.grad(output, layer.weight_hh_l0, grad)
         return []
 

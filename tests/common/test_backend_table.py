@@ -128,7 +128,7 @@ def backend_of(call, name):
     def count_waves(device, dtype, steps, batch, units, directions, has_projection):
         has_kernel = bindings.has_tensor_core_kernels(gpu.target, dtype) and not has_projection
         plan = has_kernel and plan_lstm(real, batch, units, directions)
-        return plan.turns if plan else 0
+        return plan.waves if plan else 0
 
     def decide(table, op, device, facts):
         chosen.append(table.choose(facts).backend)

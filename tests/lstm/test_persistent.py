@@ -17,7 +17,7 @@ MULTIPROCESSORS = {"a100": 108, "l4": 58, "h100": 132}
 
 
 def ragged(dtype=BF16, batch=3, *, directions=2, width=40, **sizes):
-    """By default, three blocks to a team, the last with half its units."""
+    """By default, three blocks to a CTA group, the last with half its units."""
     sizes |= {"directions": directions, "width": width, "ragged": True}
     return lstm.functional_call(dtype, batch, **sizes)
 
@@ -42,7 +42,7 @@ def on_kernels(tensor_core_device, paths):
 
 
 @pytest.fixture
-def one_team(simulator, tensor_core_device):
+def one_cta_group(simulator, tensor_core_device):
     """A GPU that holds three blocks, so that the batch alone decides the size of a slice."""
     with simulator.limits(multiprocessors=3, blocks_per_multiprocessor=1):
         yield simulator
@@ -50,8 +50,8 @@ def one_team(simulator, tensor_core_device):
 
 @each_half_type
 @pytest.mark.parametrize(("batch", "slice_size"), [(7, 8), (13, 16), (29, 32), (67, 32)])
-def test_every_kernel(one_team, dtype, batch, slice_size):
-    with one_team.record() as run:
+def test_every_kernel(one_cta_group, dtype, batch, slice_size):
+    with one_cta_group.record() as run:
         ragged(dtype, batch).check("sim")
     assert slice_sizes(run) == [slice_size] * 2
 
@@ -110,15 +110,15 @@ def test_sizes_that_fill_a_gpu(gpu, dtype, steps, batch, width):
 
 
 @pytest.mark.parametrize("batch", [5, 13, 45])
-def test_every_schedule_gives_the_same_bits(one_team, batch):
+def test_every_schedule_gives_the_same_bits(one_cta_group, batch):
     case = ragged(batch=batch, steps=6)
     first = case.check("sim")
     for seed in range(1, 5):
-        with one_team.schedule(seed):
+        with one_cta_group.schedule(seed):
             assert_identical(case.run(case.place("sim")), first)
 
 
-def test_teams_do_not_race_each_other(simulator, tensor_core_device):
+def test_cta_groups_do_not_race_each_other(simulator, tensor_core_device):
     case = ragged(batch=23, width=20, steps=5)
     for seed in range(4):
         with simulator.schedule(seed), simulator.limits(multiprocessors=6):
@@ -176,7 +176,7 @@ def test_length_zero_leaves_the_state_alone(on_kernels, lengths):
 
 
 @pytest.mark.parametrize("length", [-1, 5, 2**32 + 1])
-def test_a_bad_length_stops_the_kernel(one_team, length):
+def test_a_bad_length_stops_the_kernel(one_cta_group, length):
     case = ragged(batch=67)
     case.inputs["lengths"][40] = length
     with pytest.raises(RuntimeError, match="lengths must be between 0 and the number of steps"):
@@ -244,19 +244,19 @@ def test_launches_do_not_depend_on_the_steps(simulator, tensor_core_device, batc
     assert many.host_syncs == 0
 
 
-def test_each_team_reads_the_weights_once(one_team):
+def test_each_cta_group_reads_the_weights_once(one_cta_group):
     case = ragged(batch=67, steps=6)
     operands = case.place("sim")
-    with one_team.record() as run:
+    with one_cta_group.record() as run:
         case.step(operands)
     for weight in (operands["weight_hh_l0"], operands["weight_hh_l0_reverse"]):
         assert [launch.bytes_read_from(weight) for launch in run.launches] == [weight.nbytes] * 2
 
 
-def test_a_slice_stops_at_its_longest_sequence(one_team):
+def test_a_slice_stops_at_its_longest_sequence(one_cta_group):
     def products(lengths):
         case = ragged(batch=64, steps=8, directions=1).with_inputs(lengths=torch.tensor(lengths))
-        counts = recorded(one_team, case).instructions
+        counts = recorded(one_cta_group, case).instructions
         return sum(count for opcode, count in counts.items() if opcode.startswith("mma"))
 
     # The short sequences find each other, wherever they lie.

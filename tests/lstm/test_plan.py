@@ -15,7 +15,7 @@ def plan(name, *sizes, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "batch", "units", "directions", "slice_size", "blocks", "turns"),
+    ("name", "batch", "units", "directions", "slice_size", "blocks", "waves"),
     [
         ("h100", 32, 256, 2, 8, 128, 1),
         ("h100", 64, 256, 2, 8, 256, 1),
@@ -29,9 +29,9 @@ def plan(name, *sizes, **options):
         ("l4", 8, 512, 2, 8, 32, 2),
     ],
 )
-def test_usual_sizes(name, batch, units, directions, slice_size, blocks, turns):
+def test_usual_sizes(name, batch, units, directions, slice_size, blocks, waves):
     found = plan(name, batch, units, directions)
-    assert (found.slice_size, found.blocks, found.turns) == (slice_size, blocks, turns)
+    assert (found.slice_size, found.blocks, found.waves) == (slice_size, blocks, waves)
 
 
 @pytest.mark.parametrize(("name", "largest"), [("a100", 1152), ("l4", 640), ("h100", 1664)])
@@ -55,11 +55,11 @@ def test_every_block_is_resident_and_all_the_work_is_done(name, is_forward):
         together = math.ceil(found.blocks / multiprocessors)
         assert together <= (2 if found.slice_size == 8 else 1)
         assert together * (found.shared_bytes + 1024) <= shared_bytes + 1024
-        assert found.blocks_per_team * found.shared_bytes >= 8 * units**2
+        assert found.ctas_per_group * found.shared_bytes >= 8 * units**2
 
         slices = math.ceil(batch / found.slice_size)
-        assert 0 <= 16 * found.blocks_per_team - units < 16
-        assert found.teams_per_direction <= slices
-        assert found.turns * found.teams_per_direction * found.directions_at_once >= (
+        assert 0 <= 16 * found.ctas_per_group - units < 16
+        assert found.groups_per_direction <= slices
+        assert found.waves * found.groups_per_direction * found.directions_at_once >= (
             slices * directions
         )

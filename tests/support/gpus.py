@@ -29,17 +29,17 @@ GPUS = {
 class LstmPlan(ctypes.Structure):
     _fields_ = (
         ("slice_size", ctypes.c_int),
-        ("blocks_per_team", ctypes.c_int),
-        ("teams_per_direction", ctypes.c_int),
+        ("ctas_per_group", ctypes.c_int),
+        ("groups_per_direction", ctypes.c_int),
         ("directions_at_once", ctypes.c_int),
         ("shared_bytes", ctypes.c_int),
         ("message_bytes", ctypes.c_int),
-        ("turns", ctypes.c_int64),
+        ("waves", ctypes.c_int64),
     )
 
     @property
     def blocks(self):
-        return self.blocks_per_team * self.teams_per_direction * self.directions_at_once
+        return self.ctas_per_group * self.groups_per_direction * self.directions_at_once
 
 
 def plan_lstm(gpu, batch, units, directions, is_forward=True):

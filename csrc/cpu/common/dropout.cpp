@@ -8,7 +8,7 @@ namespace torch_ext::cpu {
 namespace {
 
 // Decisions are made this many at a time, so a buffer of them is rounded up to it.
-constexpr int64_t kBatch = 8 * Dropout::kPatch;
+constexpr int64_t kBatch = 8 * Dropout::kColsPerDraw;
 
 #ifdef CPU_CAPABILITY_AVX2
 
@@ -24,10 +24,11 @@ void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
   const __m256i key_step = in_even_words(philox::kKeyStep0, philox::kKeyStep1);
 
   for (int64_t done = 0; done < segment.count; done += kBatch) {
-    const int64_t patch = (segment.first + done) / Dropout::kPatch;
+    const int64_t draw_index = (segment.first + done) / Dropout::kColsPerDraw;
     __m256i states[kRegisters];
     for (int64_t i = 0; i < kRegisters; ++i) {
-      states[i] = _mm256_setr_epi64x(patch + 2 * i, segment.row, patch + 2 * i + 1, segment.row);
+      states[i] =
+          _mm256_setr_epi64x(draw_index + 2 * i, segment.row, draw_index + 2 * i + 1, segment.row);
     }
     __m256i round_key = in_even_words(seed, seed >> 32);
     for (int round = 0; round < philox::kRounds; ++round) {
@@ -40,10 +41,10 @@ void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
     for (int64_t i = 0; i < 2 * kRegisters; ++i) {
       const __m128i bytes = i % 2 == 0 ? _mm256_castsi256_si128(states[i / 2])
                                        : _mm256_extracti128_si256(states[i / 2], 1);
-      const uint32_t threshold = dropout.threshold(seed, segment.row, patch + i);
+      const uint32_t threshold = dropout.threshold(seed, segment.row, draw_index + i);
       const __m128i raised = _mm_max_epu8(bytes, _mm_set1_epi8(static_cast<char>(threshold)));
       const __m128i kept = _mm_cmpeq_epi8(raised, bytes) & _mm_set1_epi8(threshold < 256 ? 1 : 0);
-      _mm_storeu_si128(reinterpret_cast<__m128i*>(flags + done + i * Dropout::kPatch), kept);
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(flags + done + i * Dropout::kColsPerDraw), kept);
     }
   }
 }
@@ -52,11 +53,11 @@ void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
 
 void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
   const auto seed = static_cast<uint64_t>(*dropout.seed);
-  for (int64_t done = 0; done < segment.count; done += Dropout::kPatch) {
-    const int64_t patch = (segment.first + done) / Dropout::kPatch;
-    const philox::Bits bits = philox::generate(seed, segment.row, patch);
-    const uint32_t threshold = dropout.threshold(seed, segment.row, patch);
-    for (int i = 0; i < Dropout::kPatch; ++i) {
+  for (int64_t done = 0; done < segment.count; done += Dropout::kColsPerDraw) {
+    const int64_t draw_index = (segment.first + done) / Dropout::kColsPerDraw;
+    const philox::Bits bits = philox::generate(seed, segment.row, draw_index);
+    const uint32_t threshold = dropout.threshold(seed, segment.row, draw_index);
+    for (int i = 0; i < Dropout::kColsPerDraw; ++i) {
       flags[done + i] = (bits.words[i / 4] >> (i % 4 * 8) & 0xFF) >= threshold;
     }
   }
@@ -72,7 +73,7 @@ void read_flags(const ConstRows& stored, Segment segment, uint8_t* flags) {
 
 template <class W>
 void dropout_add(const DropoutAdd& params, const Segments& segments) {
-  static_assert(Segments::kCapacity % Dropout::kPatch == 0);
+  static_assert(Segments::kCapacity % Dropout::kColsPerDraw == 0);
   Reader<W> read_input(params.input, segments.capacity());
   Reader<W> read_residual(params.residual, segments.capacity());
   DropoutFactors<W> draw(params.dropout, segments.capacity());

@@ -11,7 +11,7 @@ class DropoutFactors {
  public:
   DropoutFactors(const Dropout& dropout, int64_t capacity);
 
-  // The segment must start a patch. Valid until the next call.
+  // The segment must start at a multiple of Dropout::kColsPerDraw. Valid until the next call.
   const W* operator()(Segment segment);
 
   // Writes the last call's decisions, 1 where kept, into dense rows, if there are any.

@@ -1,8 +1,8 @@
 // The dropout decisions for a warp's fragment of 16 by 64 scores.
 //
-// Those are 64 of Dropout's patches, so each lane draws two and squeezes their 32 decisions into a
-// word, where the one from byte b of the n-th Philox word is bit 8b + n. The lanes then trade bits
-// until each has those of its own elements.
+// Those take 64 Philox draws of 16 columns, so each lane makes two and packs their 32 decisions
+// into a word, where the one from byte b of the n-th Philox word is bit 8b + n. The lanes then
+// trade bits until each has those of its own elements.
 #pragma once
 
 #include "cuda/attention/tiles.cuh"
@@ -22,8 +22,8 @@ class FragmentDropout {
   __device__ __forceinline__ uint32_t draw(int64_t position, uint32_t key) const {
     const int own_lane = ptx::fresh_lane();
     const int64_t row = position + (own_lane / 4 + own_lane % 2 * 8);
-    const uint32_t patch = key / Dropout::kPatch + (own_lane & 2);
-    const uint32_t drawn = append(append(0, row, patch), row, patch + 1);
+    const uint32_t draw_index = key / Dropout::kColsPerDraw + (own_lane & 2);
+    const uint32_t drawn = append(append(0, row, draw_index), row, draw_index + 1);
     return trade_bits<2, 1>(trade_bits<1, 16>(drawn));
   }
 
@@ -42,8 +42,8 @@ class FragmentDropout {
   __device__ __forceinline__ uint32_t draw_transposed(int64_t position, uint32_t key) const {
     const int own_lane = ptx::fresh_lane();
     const int64_t row = position + fragment_col(own_lane / 4 % 4 * 2 + own_lane / 16, 0, own_lane);
-    const uint32_t patch = key / Dropout::kPatch;
-    const uint32_t drawn = append(append(0, row, patch), row + 1, patch);
+    const uint32_t draw_index = key / Dropout::kColsPerDraw;
+    const uint32_t drawn = append(append(0, row, draw_index), row + 1, draw_index);
     return trade_bits<16, 1>(trade_bits<8, 16>(trade_bits<4, 8>(drawn)));
   }
 
@@ -53,9 +53,9 @@ class FragmentDropout {
 
  private:
   __device__ __forceinline__ uint32_t append(uint32_t decisions, int64_t row,
-                                             uint32_t patch) const {
-    const ByteThreshold threshold = threshold_of(dropout_, seed_, row, patch);
-    for (const uint32_t bytes : philox::generate(seed_, row, patch).words) {
+                                             uint32_t draw_index) const {
+    const ByteThreshold threshold = threshold_of(dropout_, seed_, row, draw_index);
+    for (const uint32_t bytes : philox::generate(seed_, row, draw_index).words) {
       decisions = ptx::select_bits(kTopBits, threshold.reached_by(bytes), decisions >> 1);
     }
     return decisions;

@@ -20,10 +20,10 @@ __device__ __forceinline__ KeptPack decide(const Dropout& dropout, const PackPos
     return dropout.stored ? KeptPack{at.load<uint8_t>(dropout.stored), 1} : KeptPack{};
   }
   const uint64_t seed = *dropout.seed, row = dropout.first_row + at.row;
-  const uint64_t patch = static_cast<uint64_t>(at.col) / Dropout::kPatch;
-  const auto [a, b, c, d] = philox::generate(seed, row, patch).words;
+  const uint64_t draw_index = static_cast<uint64_t>(at.col) / Dropout::kColsPerDraw;
+  const auto [a, b, c, d] = philox::generate(seed, row, draw_index).words;
   const bool is_upper = (at.col & kPack) != 0;
-  return {{is_upper ? c : a, is_upper ? d : b}, dropout.threshold(seed, row, patch)};
+  return {{is_upper ? c : a, is_upper ? d : b}, dropout.threshold(seed, row, draw_index)};
 }
 
 template <class T>

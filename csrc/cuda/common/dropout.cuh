@@ -1,4 +1,5 @@
-// The dropout decisions of a thread in a team. Element i of pack p is kept if bit 8p + i is set.
+// The dropout decisions of a thread in a row group. Element i of pack p is kept if bit 8p + i is
+// set.
 #pragma once
 
 #include "cuda/common/bits.cuh"
@@ -7,27 +8,27 @@
 namespace torch_ext::cuda {
 
 __device__ __forceinline__ ByteThreshold threshold_of(const Dropout& dropout, uint64_t seed,
-                                                      uint64_t row, uint64_t patch) {
-  // Dithering moves it by one at most, so whether it is low is worked out once for all patches.
-  return {dropout.threshold(seed, row, patch), dropout.rate < 1U << (Dropout::kRateBits - 1)};
+                                                      uint64_t row, uint64_t draw_index) {
+  // Dithering moves it by one at most, so whether it is low is worked out once for all draws.
+  return {dropout.threshold(seed, row, draw_index), dropout.rate < 1U << (Dropout::kRateBits - 1)};
 }
 
 // Draws for kPacks packs, `step` columns apart from `col` on.
 //
-// A patch is two packs, one of an even lane and one of the next, so each of the two draws half of
-// their patches. The whole warp must call this.
+// A draw serves two packs, one of an even lane and one of the next, so each of the two draws half
+// of their draws. The whole warp must call this.
 template <int kPacks>
 __device__ __forceinline__ uint32_t draw_packs(const Dropout& dropout, int64_t own_row,
                                                uint64_t col, uint32_t step) {
-  static_assert(Dropout::kPatch == 2 * kPack);
+  static_assert(Dropout::kColsPerDraw == 2 * kPack);
   const uint64_t seed = *dropout.seed, row = dropout.first_row + own_row;
   const uint32_t half = col / kPack % 2;
   uint32_t bits = 0;
 #pragma unroll
   for (int pack = 0; pack < kPacks; pack += 2) {
-    const uint64_t patch = (col + (pack + half) * step) / Dropout::kPatch;
-    const auto [a, b, c, d] = philox::generate(seed, row, patch).words;
-    const ByteThreshold threshold = threshold_of(dropout, seed, row, patch);
+    const uint64_t draw_index = (col + (pack + half) * step) / Dropout::kColsPerDraw;
+    const auto [a, b, c, d] = philox::generate(seed, row, draw_index).words;
+    const ByteThreshold threshold = threshold_of(dropout, seed, row, draw_index);
     bits |= threshold.reached_by<2>({{a, b}, {c, d}}) << pack * kPack;
   }
   return trade_bits<1, kPack>(bits);

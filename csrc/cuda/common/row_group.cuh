@@ -1,8 +1,8 @@
 // The division of work for kernels that sum along a row.
 //
-// A team of blockDim.x threads shares a row, from two threads to a whole block, and a block holds
-// blockDim.y teams. The team keeps a chunk of its row in registers. Most rows are one chunk and are
-// read once; a longer row is read again for each sweep over it.
+// A row group of blockDim.x threads shares a row, from two threads to a whole block, and a block
+// holds blockDim.y row groups. The row group keeps a chunk of its row in registers. Most rows are
+// one chunk and are read once; a longer row is read again for each sweep over it.
 #pragma once
 
 #include <algorithm>
@@ -12,29 +12,29 @@
 #include "cuda/common/math.cuh"
 #include "cuda/common/row.cuh"
 
-// The most threads in a block of several teams.
+// The most threads in a block of several row groups.
 #ifndef TORCH_EXT_TUNE_ROWS_BLOCK_THREADS
 #define TORCH_EXT_TUNE_ROWS_BLOCK_THREADS 128  // sweep: 64 256
 #endif
 
 namespace torch_ext::cuda {
 
-constexpr int kMaxTeamThreads = 512;
+constexpr int kMaxRowGroupThreads = 512;
 constexpr int kSharedBlockThreads = TORCH_EXT_TUNE_ROWS_BLOCK_THREADS;
 
 // 64 bytes of each operand per thread: enough loads in flight, and 32 KB to a chunk.
 template <class T>
 constexpr int kPacksPerThread = 64 / Pack<T>::kBytes;
 
-inline dim3 team_block(int64_t cols, int packs_per_thread) {
+inline dim3 row_group_block(int64_t cols, int packs_per_thread) {
   const auto wanted = static_cast<unsigned>(
-      std::clamp<int64_t>(ceil_div(cols, kPack * packs_per_thread), 2, kMaxTeamThreads));
+      std::clamp<int64_t>(ceil_div(cols, kPack * packs_per_thread), 2, kMaxRowGroupThreads));
   const unsigned threads = wanted < kWarp ? std::bit_ceil(wanted) : ceil_div(wanted, kWarp) * kWarp;
   return {threads, std::max(1U, kSharedBlockThreads / threads)};
 }
 
-// The rows that a team is given. All but `Any` fit in one chunk, so their kernels have no loops and
-// no calls, and far fewer instructions and registers.
+// The rows that a row group is given. All but `Any` fit in one chunk, so their kernels have no
+// loops and no calls, and far fewer instructions and registers.
 enum class RowKind {
   Any,
   Aligned,      // and of whole packs
@@ -42,7 +42,7 @@ enum class RowKind {
 };
 
 template <int kPacksEach, RowKind kKind>
-class Team {
+class RowGroup {
  public:
   static constexpr int kPacks = kPacksEach;
   static constexpr bool kIsOneChunk = kKind != RowKind::Any;
@@ -52,25 +52,26 @@ class Team {
   template <class... Operands>
   static bool takes(int64_t cols, const Operands&... operands) {
     static_assert(kIsOneChunk);
-    if (cols > kMaxTeamThreads * kPacks * kPack) return false;
+    if (cols > kMaxRowGroupThreads * kPacks * kPack) return false;
     return kAligned ? cols % kPack == 0 && are_aligned(operands...)
-                    : team_block(cols, kPacks).x >= kPack && are_dense(operands...);
+                    : row_group_block(cols, kPacks).x >= kPack && are_dense(operands...);
   }
 
-  // One team to a row. A block covers at least 32 elements, so the grid's x dimension is enough.
+  // One row group to a row. A block covers at least 32 elements, so the grid's x dimension is
+  // enough.
   template <class Params>
   static void launch(void (*kernel)(Params), const Params& params, Stream stream) {
-    const dim3 block = team_block(params.cols, kPacks);
+    const dim3 block = row_group_block(params.cols, kPacks);
     kernel<<<ceil_div(params.rows, block.y), block, 0, stream>>>(params);
   }
 
   int64_t row;
-  bool has_row;  // a team past the last row must still take part in every reduction
+  bool has_row;  // a row group past the last row must still take part in every reduction
 
-  // `group` counts blocks' worth of rows.
+  // `row_block` counts blocks' worth of rows.
   template <class Params>
-  __device__ Team(const Params& params, int64_t group)
-      : row(group * blockDim.y + threadIdx.y), has_row(row < params.rows), cols_(params.cols) {
+  __device__ RowGroup(const Params& params, int64_t row_block)
+      : row(row_block * blockDim.y + threadIdx.y), has_row(row < params.rows), cols_(params.cols) {
     if (!has_row) row = 0;
     only_chunk_cols_ = has_row ? cols_ : 0;
   }
@@ -87,7 +88,7 @@ class Team {
     return std::conditional_t<kInterleaved, InterleavedRow<T>, Row<T, kAligned>>(rows, row, chunk);
   }
 
-  // Calls body(chunk). The chunks of a team with no row have no columns.
+  // Calls body(chunk). The chunks of a row group with no row have no columns.
   template <class Body>
   __device__ __forceinline__ void for_each_chunk(Body body) const {
     int64_t first = 0;
@@ -151,7 +152,7 @@ class Team {
     return {first, has_row ? cols_before(cols_, first, chunk_cols()) : 0};
   }
 
-  // Every thread of the team gets the same bits.
+  // Every thread of the row group gets the same bits.
   template <class W, class Combine>
   __device__ static W reduce(W value, W identity, Combine combine) {
     const auto across_lanes = [&](int lanes) {
@@ -165,15 +166,15 @@ class Team {
     across_lanes(kWarp);
     if (blockDim.x == kWarp) return value;
 
-    constexpr int kMaxWarps = kMaxTeamThreads / kWarp;
+    constexpr int kMaxWarps = kMaxRowGroupThreads / kWarp;
     __shared__ W of_warp[kMaxWarps];
     const int warps = blockDim.x / kWarp;
-    W* of_team = of_warp + threadIdx.y * warps;
+    W* of_group = of_warp + threadIdx.y * warps;
     __syncthreads();  // the last reduction has been read
-    if (threadIdx.x % kWarp == 0) of_team[threadIdx.x / kWarp] = value;
+    if (threadIdx.x % kWarp == 0) of_group[threadIdx.x / kWarp] = value;
     __syncthreads();
     const int warp = threadIdx.x % kMaxWarps;
-    value = warp < warps ? of_team[warp] : identity;
+    value = warp < warps ? of_group[warp] : identity;
     return across_lanes(kMaxWarps);
   }
 
@@ -181,14 +182,14 @@ class Team {
   int only_chunk_cols_;
 };
 
-// Calls start.operator()<Team>(). Wider types leave time enough for the checks of any team.
+// Calls start.operator()<Group>(). Wider types leave time enough for the checks of any row group.
 template <class T, int kPacks, class Start, class... Operands>
-void choose_team(Start start, int64_t cols, const Operands&... operands) {
+void choose_row_group(Start start, int64_t cols, const Operands&... operands) {
   if constexpr (sizeof(T) == 2) {
-    using AlignedTeam = Team<kPacks, RowKind::Aligned>;
-    if (AlignedTeam::takes(cols, operands...)) return start.template operator()<AlignedTeam>();
+    using AlignedGroup = RowGroup<kPacks, RowKind::Aligned>;
+    if (AlignedGroup::takes(cols, operands...)) return start.template operator()<AlignedGroup>();
   }
-  start.template operator()<Team<kPacks, RowKind::Any>>();
+  start.template operator()<RowGroup<kPacks, RowKind::Any>>();
 }
 
 }  // namespace torch_ext::cuda

@@ -1,5 +1,5 @@
-// A block's place in its team, the slice that the team runs, and the team's exchange at each step.
-// kernels/lstm_plan.h says what those are.
+// A block's place in its CTA group, the slice that the CTA group runs, and the CTA group's exchange
+// at each step. kernels/lstm_plan.h says what those are.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
@@ -29,17 +29,17 @@ __device__ __forceinline__ int place_in_slice(int cell) {
 }
 
 // Hides where a value came from, so that the compiler keeps it in a register. It would rather work
-// it out again at every step, where the whole team waits for that.
+// it out again at every step, where the whole CTA group waits for that.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   return __shfl_sync(~0U, value, lane());
 }
 
-struct TeamMember {
-  uint32_t team, first_unit;  // the team among those of its direction, which is blockIdx.y
+struct CtaPosition {
+  uint32_t group, first_unit;  // the CTA group among those of its direction, which is blockIdx.y
 
-  __device__ explicit TeamMember(const LstmPlan& plan)
-      : team(blockIdx.x / plan.blocks_per_team),
-        first_unit(blockIdx.x % plan.blocks_per_team * kUnitsPerBlock) {}
+  __device__ explicit CtaPosition(const LstmPlan& plan)
+      : group(blockIdx.x / plan.ctas_per_group),
+        first_unit(blockIdx.x % plan.ctas_per_group * kUnitsPerBlock) {}
 
   // That of this thread's cells.
   __device__ int unit() const { return first_unit + threadIdx.x % kUnitsPerBlock; }
@@ -53,7 +53,7 @@ class Slice {
   static constexpr int kCells = kCellsPerThread<kSize>;
 
   const int unit;
-  int longest;  // the same throughout the team
+  int longest;  // the same throughout the CTA group
 
   // `runs_backward` is about the order in which this kernel visits time.
   template <class Params>
@@ -122,8 +122,8 @@ class Slice {
   int sequences_[kCells], lengths_[kCells], first_rows_[kCells];
 };
 
-// At each step every block of a team writes its units' part of a message, and then reads all of it.
-// A block calls put, send and receive in that order, over and over.
+// At each step every block of a CTA group writes its units' part of a message, and then reads all
+// of it. A block calls put, send and receive in that order, over and over.
 //
 // Ordering: the block's barrier puts every thread's writes before one thread's release of the
 // counter, and another's acquire before every thread's reads. A block sends message n + 1 only
@@ -134,14 +134,14 @@ class Slice {
 template <class T, int kSliceSize, int kValues>
 class Exchange {
  public:
-  __device__ Exchange(void* workspace, const LstmPlan& plan, const TeamMember& member)
-      : team_size_(plan.blocks_per_team), to_other_(plan.message_bytes) {
-    const int64_t team = blockIdx.y * plan.teams_per_direction + member.team;
-    char* memory = static_cast<char*>(workspace) + team * plan.workspace_bytes_per_team();
+  __device__ Exchange(void* workspace, const LstmPlan& plan, const CtaPosition& cta)
+      : ctas_per_group_(plan.ctas_per_group), to_other_(plan.message_bytes) {
+    const int64_t group = blockIdx.y * plan.groups_per_direction + cta.group;
+    char* memory = static_cast<char*>(workspace) + group * plan.workspace_bytes_per_group();
     counter_ = reinterpret_cast<uint32_t*>(memory);
     outgoing_ = memory + kCounterBytes +
-                sizeof(T) * opaque(index(member.unit() / kUnitsPerChunk, 0, place_in_slice(0)) +
-                                   member.unit() % kUnitsPerChunk);
+                sizeof(T) * opaque(index(cta.unit() / kUnitsPerChunk, 0, place_in_slice(0)) +
+                                   cta.unit() % kUnitsPerChunk);
     incoming_ = memory + kCounterBytes + sizeof(T) * (index(warp(), 0, 0) + lane() * kPack);
   }
 
@@ -164,7 +164,7 @@ class Exchange {
   __device__ __forceinline__ const uint4* receive() {
     const auto* message = reinterpret_cast<const uint4*>(incoming_);
     incoming_ += to_other_, outgoing_ += to_other_, to_other_ = -to_other_;
-    expected_ += team_size_;
+    expected_ += ctas_per_group_;
     if (threadIdx.x == kReceiver) ptx::wait_and_acquire(counter_, expected_);
     __syncthreads();
     return message;
@@ -174,8 +174,8 @@ class Exchange {
   // A release stalls its warp, so another one polls. With slices of 8 neither has any cells.
   static constexpr int kSender = kLstmThreads - kWarp, kReceiver = kSender - kWarp;
 
-  const int team_size_;
-  int to_other_;  // the bytes from this message to the next, as two take turns
+  const int ctas_per_group_;
+  int to_other_;  // the bytes from this message to the next, as two alternate
   uint32_t expected_ = 0;
   uint32_t* counter_;
   char *outgoing_, *incoming_;

@@ -2,15 +2,15 @@
 // z = x W_ih^T + b + h W_hh^T through the cell; one of backward takes dh and dc through the cell to
 // dz, and then forms dh = dz W_hh.
 //
-// A team of blocks runs one direction of a slice of the batch (kernels/lstm_plan.h). A thread keeps
-// the state of one or two cells in fp32 registers. At each step the team exchanges h, or dz,
-// through L2 (team.cuh), and each block multiplies all of it by its share of W_hh
+// A CTA group of blocks runs one direction of a slice of the batch (kernels/lstm_plan.h). A thread
+// keeps the state of one or two cells in fp32 registers. At each step the CTA group exchanges h, or
+// dz, through L2 (cta_group.cuh), and each block multiplies all of it by its share of W_hh
 // (product.cuh). The next step waits for that exchange, so a block sends first, and does its
 // other loads and stores while the message is under way.
 //
 // A block reads its share of W_hh once. For each cell and step, forward reads 16 bytes and writes
-// 24, or 2 without a history; backward reads 22 and writes 8. Besides, each block of a team reads
-// the whole message from L2: 2 bytes a cell in forward, and 8 in backward.
+// 24, or 2 without a history; backward reads 22 and writes 8. Besides, each block of a CTA group
+// reads the whole message from L2: 2 bytes a cell in forward, and 8 in backward.
 #include "params/lstm_persistent.h"
 
 #include "cuda/common/tensor_core_launch.cuh"
@@ -193,19 +193,18 @@ __global__ void __launch_bounds__(kLstmThreads, kSliceSize == 8 ? 2 : 1)
 #if TORCH_EXT_HAS_MMA
   using Product = RecurrentProduct<T, kSliceSize, Direction::kPass>;
   const LstmPlan& plan = params.plan;
-  const TeamMember member(plan);
+  const CtaPosition cta(plan);
   const Product product(params.units);
-  typename Product::Message exchange(params.workspace, plan, member);
+  typename Product::Message exchange(params.workspace, plan, cta);
 
   for (int index = blockIdx.y; index < params.direction_count; index += gridDim.y) {
     const Direction& direction = params.directions[index];
     const bool runs_backward = (index == 1) != (Direction::kPass == LstmPass::Backward);
-    product.load_weights(direction.weight_hh, member.first_unit);
-    for (int slice = member.team; slice * kSliceSize < params.batch;
-         slice += plan.teams_per_direction) {
+    product.load_weights(direction.weight_hh, cta.first_unit);
+    for (int slice = cta.group; slice * kSliceSize < params.batch;
+         slice += plan.groups_per_direction) {
       run_slice<T>(direction, params.steps, params.units,
-                   Slice<kSliceSize>(params, slice, member.unit(), runs_backward), product,
-                   exchange);
+                   Slice<kSliceSize>(params, slice, cta.unit(), runs_backward), product, exchange);
     }
   }
 #else
@@ -227,11 +226,11 @@ const void* kernel_for(Dtype dtype, int slice_size) {
 }
 
 template <class Direction>
-Status launch_teams(const PersistentLstm<Direction>& params, Stream stream) {
+Status launch_cooperative(const PersistentLstm<Direction>& params, Stream stream) {
   const LstmPlan& plan = params.plan;
   // In the stream, so that each replay of a graph starts its counters from zero too.
   TORCH_EXT_RETURN_IF_ERROR(cudaMemsetAsync(params.workspace, 0, plan.workspace_bytes(), stream));
-  const dim3 grid(plan.teams_per_direction * plan.blocks_per_team, plan.directions_at_once);
+  const dim3 grid(plan.groups_per_direction * plan.ctas_per_group, plan.directions_at_once);
   void* arguments[] = {const_cast<PersistentLstm<Direction>*>(&params)};
   cudaLaunchCooperativeKernel(kernel_for<Direction>(params.dtype, plan.slice_size), grid,
                               kLstmThreads, arguments, plan.shared_bytes, stream);
@@ -268,12 +267,12 @@ Status describe_device(Dtype dtype, const LstmShape& shape, LstmDevice& device) 
 
 template <>
 Status launch(const PersistentLstm<PersistentForward>& params, Stream stream) {
-  return launch_teams(params, stream);
+  return launch_cooperative(params, stream);
 }
 
 template <>
 Status launch(const PersistentLstm<PersistentBackward>& params, Stream stream) {
-  return launch_teams(params, stream);
+  return launch_cooperative(params, stream);
 }
 
 }  // namespace torch_ext::cuda

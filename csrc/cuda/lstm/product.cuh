@@ -3,7 +3,7 @@
 //   forward   sums[gate][u][s] = sum over v       of W_hh[gate][u][v] * h[s][v]
 //   backward  sum[u][s]        = sum over gate, v of W_hh[gate][v][u] * dz[s][gate][v]
 //
-// The weights are mma's left operand, so that 8 sequences fill the right one. The warps take turns
+// The weights are mma's left operand, so that 8 sequences fill the right one. The warps alternate
 // at chunks of 32 units v, and add up through shared memory. So each weight, and each value of the
 // message, is needed by one lane alone: the message goes straight from L2 into registers, and the
 // weights lie in shared memory as that lane's own fragments.

@@ -19,17 +19,17 @@ namespace torch_ext::cuda {
 enum class Norm { Rms, Layer };
 
 // A block's sums down the columns, for one chunk of them.
-template <class W, class Team>
+template <class W, class Group>
 struct ColumnSums {
-  static constexpr int kPacks = Team::kPacks;
+  static constexpr int kPacks = Group::kPacks;
 
   Values<W> packs[kPacks] = {};
 
   // A long row leaves the sums no room to stay: each chunk's go to memory at once.
-  __device__ __forceinline__ void flush(const Rows& shares, const Team& team, Span chunk,
+  __device__ __forceinline__ void flush(const Rows& shares, const Group& group, Span chunk,
                                         bool is_first_row) {
     const Row<W> share(shares, blockIdx.x, chunk);
-    team.for_each_pack([&](int pack, int col) {
+    group.for_each_pack([&](int pack, int col) {
       const Pack<W> before = is_first_row ? Pack<W>{} : share.load(col);
       share.store(col, generate([&](int i) { return before[i] + packs[pack][i]; }));
       packs[pack] = {};
@@ -45,10 +45,10 @@ struct ColumnSums {
     return found;
   }
 
-  // Adds the block's teams in order, and writes the share.
+  // Adds the block's row groups in order, and writes the share.
   __device__ __forceinline__ void finish(const Rows& shares, int cols) const {
     __shared__ W staged[kPack][kSharedBlockThreads];
-    const Row<W, Team::kAligned> share(shares, blockIdx.x, {0, cols});
+    const Row<W, Group::kAligned> share(shares, blockIdx.x, {0, cols});
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
@@ -58,39 +58,40 @@ struct ColumnSums {
         for (int i = 0; i < kPack; ++i) staged[i][thread] = total[i];
         __syncthreads();
 #pragma unroll 1
-        for (int team = 1; threadIdx.y == 0 && team < blockDim.y; ++team) {
-          total = generate([&](int i) { return total[i] + staged[i][team * blockDim.x + thread]; });
+        for (int group = 1; threadIdx.y == 0 && group < blockDim.y; ++group) {
+          total =
+              generate([&](int i) { return total[i] + staged[i][group * blockDim.x + thread]; });
         }
       }
-      if (threadIdx.y == 0) share.store(Team::col(pack), total);
+      if (threadIdx.y == 0) share.store(Group::col(pack), total);
     }
   }
 };
 
 // One row's inputs, and the sweeps over them.
-template <class T, class Team, Norm kNorm>
+template <class T, class Group, Norm kNorm>
 class BackwardRow {
   using W = opmath_t<T>;
-  static constexpr int kPacks = Team::kPacks;
+  static constexpr int kPacks = Group::kPacks;
 
  public:
-  __device__ BackwardRow(const NormBackward& params, const Team& team)
+  __device__ BackwardRow(const NormBackward& params, const Group& group)
       : params_(params),
-        team_(team),
-        mean_(kNorm == Norm::Layer ? static_cast<const W*>(params.mean)[team.row] : 0),
-        // A team with no row adds zeros to the column sums, whatever row 0 holds.
-        rstd_(team.has_row ? static_cast<const W*>(params.rstd)[team.row] : 0) {
-    if (!team.has_row) mean_ = 0;
+        group_(group),
+        mean_(kNorm == Norm::Layer ? static_cast<const W*>(params.mean)[group.row] : 0),
+        // A row group with no row adds zeros to the column sums, whatever row 0 holds.
+        rstd_(group.has_row ? static_cast<const W*>(params.rstd)[group.row] : 0) {
+    if (!group.has_row) mean_ = 0;
   }
 
   // The first sweep: finds the row's means, and adds its terms to the column sums.
-  __device__ __forceinline__ void sum(ColumnSums<W, Team>& dgamma, ColumnSums<W, Team>& dbeta) {
+  __device__ __forceinline__ void sum(ColumnSums<W, Group>& dgamma, ColumnSums<W, Group>& dbeta) {
     W sum_uv = 0, sum_v = 0;
-    team_.for_each_chunk([&](Span chunk) {
+    group_.for_each_chunk([&](Span chunk) {
       load(chunk);
       W chunk_uv = 0, chunk_v = 0;
-      team_.for_each_pack([&](int pack, int col) {
-        const auto gamma = load_weights<T, Team::kAligned>(params_.gamma, chunk, col, 1);
+      group_.for_each_pack([&](int pack, int col) {
+        const auto gamma = load_weights<T, Group::kAligned>(params_.gamma, chunk, col, 1);
 #pragma unroll
         for (int i = 0; i < kPack; ++i) {
           const W dy = dy_[pack][i], dy_u = dy * u(pack, i);
@@ -104,26 +105,27 @@ class BackwardRow {
       });
       sum_uv += chunk_uv;
       sum_v += chunk_v;
-      if (team_.is_long()) {
-        const bool is_first_row = team_.row == blockIdx.x;
-        dgamma.flush(params_.dgamma_shares, team_, chunk, is_first_row);
-        if (kNorm == Norm::Layer) dbeta.flush(params_.dbeta_shares, team_, chunk, is_first_row);
+      if (group_.is_long()) {
+        const bool is_first_row = group_.row == blockIdx.x;
+        dgamma.flush(params_.dgamma_shares, group_, chunk, is_first_row);
+        if (kNorm == Norm::Layer) dbeta.flush(params_.dbeta_shares, group_, chunk, is_first_row);
       }
     });
-    mean_uv_ = team_.sum(sum_uv) / static_cast<W>(params_.cols);
-    if constexpr (kNorm == Norm::Layer) mean_v_ = team_.sum(sum_v) / static_cast<W>(params_.cols);
+    mean_uv_ = group_.sum(sum_uv) / static_cast<W>(params_.cols);
+    if constexpr (kNorm == Norm::Layer) mean_v_ = group_.sum(sum_v) / static_cast<W>(params_.cols);
   }
 
   // A later sweep: calls start(chunk)(col, dx) for each pack of each chunk. A dx that is not finite
   // makes its column of `witness` NaN, since zero times it is added there.
   template <class Start>
-  __device__ __forceinline__ void for_each_dx(Start start, ColumnSums<W, Team>* witness = nullptr) {
-    team_.for_each_chunk([&](Span chunk) {
-      if (team_.is_long()) load(chunk);
+  __device__ __forceinline__ void for_each_dx(Start start,
+                                              ColumnSums<W, Group>* witness = nullptr) {
+    group_.for_each_chunk([&](Span chunk) {
+      if (group_.is_long()) load(chunk);
       const auto body = start(chunk);
-      team_.for_each_pack([&](int pack, int col) {
+      group_.for_each_pack([&](int pack, int col) {
         if (col >= chunk.cols) return;
-        const auto gamma = load_weights<T, Team::kAligned>(params_.gamma, chunk, col, 1);
+        const auto gamma = load_weights<T, Group::kAligned>(params_.gamma, chunk, col, 1);
         const auto dx = generate([&](int i) {
           return (centred_v(dy_[pack][i], gamma[i]) - u(pack, i) * mean_uv_) * rstd_;
         });
@@ -133,8 +135,8 @@ class BackwardRow {
         }
         body(col, dx);
       });
-      if (witness != nullptr && team_.is_long() && witness->has_nan()) {
-        witness->flush(params_.dgamma_shares, team_, chunk, /*is_first_row=*/false);
+      if (witness != nullptr && group_.is_long() && witness->has_nan()) {
+        witness->flush(params_.dgamma_shares, group_, chunk, /*is_first_row=*/false);
       }
     });
   }
@@ -146,13 +148,13 @@ class BackwardRow {
         for (const W value : dx.elements) largest = fmax(largest, fabs(value));
       };
     });
-    return row_scale(params_.quantisation.format, team_.max(largest), mean_uv_);
+    return row_scale(params_.quantisation.format, group_.max(largest), mean_uv_);
   }
 
  private:
   __device__ __forceinline__ void load(Span chunk) {
-    team_.load(params_.x, chunk, x_);
-    team_.load(params_.dy, chunk, dy_);
+    group_.load(params_.x, chunk, x_);
+    group_.load(params_.dy, chunk, dy_);
   }
 
   __device__ __forceinline__ W u(int pack, int i) const {
@@ -166,58 +168,60 @@ class BackwardRow {
   }
 
   const NormBackward& params_;
-  const Team& team_;
+  const Group& group_;
   W mean_, rstd_;
   W mean_uv_ = 0, mean_v_ = 0;
   Pack<T> x_[kPacks], dy_[kPacks];
 };
 
-// Calls write(team, row, dgamma) for each of the block's rows, once its means are known.
-template <class T, class Team, Norm kNorm, class Write>
+// Calls write(row group, row, dgamma) for each of the block's rows, once its means are known.
+template <class T, class Group, Norm kNorm, class Write>
 __device__ __forceinline__ void walk_rows(const NormBackward& params, Write write) {
-  ColumnSums<opmath_t<T>, Team> dgamma, dbeta;
-  for (int64_t group = blockIdx.x; group * blockDim.y < params.rows; group += gridDim.x) {
-    if constexpr (TORCH_EXT_TUNE_NORM_PREFETCHES && Team::kAligned) {
-      const Team next(params, group + gridDim.x);
+  ColumnSums<opmath_t<T>, Group> dgamma, dbeta;
+  for (int64_t row_block = blockIdx.x; row_block * blockDim.y < params.rows;
+       row_block += gridDim.x) {
+    if constexpr (TORCH_EXT_TUNE_NORM_PREFETCHES && Group::kAligned) {
+      const Group next(params, row_block + gridDim.x);
       next.template prefetch<T>(params.x);
       next.template prefetch<T>(params.dy);
     }
-    const Team team(params, group);
-    BackwardRow<T, Team, kNorm> row(params, team);
+    const Group group(params, row_block);
+    BackwardRow<T, Group, kNorm> row(params, group);
     row.sum(dgamma, dbeta);
-    write(team, row, dgamma);
+    write(group, row, dgamma);
   }
-  if (Team(params, 0).is_long()) return;
+  if (Group(params, 0).is_long()) return;
   dgamma.finish(params.dgamma_shares, params.cols);
   if constexpr (kNorm == Norm::Layer) dbeta.finish(params.dbeta_shares, params.cols);
 }
 
-template <class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward(
+template <class T, class Group>
+__global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward(
     const __grid_constant__ NormBackward params) {
-  walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row, auto&) {
+  walk_rows<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
-      const auto target = team.template part_of<T>(params.dx, chunk);
+      const auto target = group.template part_of<T>(params.dx, chunk);
       return [=](int col, const auto& dx) { target.store(col, dx); };
     });
   });
 }
 
-template <class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward_quantised(
+template <class T, class Group>
+__global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward_quantised(
     const __grid_constant__ NormBackward params) {
   using W = opmath_t<T>;
   const Quantisation& quantisation = params.quantisation;
   const Encoder encode(quantisation.format);
-  walk_rows<T, Team, Norm::Rms>(params, [&](const auto& team, auto& row, auto& dgamma) {
+  walk_rows<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto& dgamma) {
     const bool is_rowwise = quantisation.row_scales != nullptr;
     const W scale = is_rowwise ? row.own_scale() : quantisation.scale.get<W>();
-    if (is_rowwise && team.is_leader()) static_cast<W*>(quantisation.row_scales)[team.row] = scale;
+    if (is_rowwise && group.is_leader())
+      static_cast<W*>(quantisation.row_scales)[group.row] = scale;
 
     const Scaler<W> scaled(scale, quantisation.divide);
     const W offset = quantisation.offset.get<W>();
     const auto write_codes = [&](Span chunk) {
-      const auto target = team.template part_of<uint8_t>(params.dx, chunk);
+      const auto target = group.template part_of<uint8_t>(params.dx, chunk);
       return [=](int col, const auto& dx) {
         const auto values = generate([&](int i) { return encodable(scaled(dx[i]) + offset); });
         target.store(col, encode(values));
@@ -227,13 +231,13 @@ __global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_backward_quantised(
   });
 }
 
-template <class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads) void layer_norm_backward(
+template <class T, class Group>
+__global__ __launch_bounds__(kMaxRowGroupThreads) void layer_norm_backward(
     const __grid_constant__ NormBackward params) {
-  walk_rows<T, Team, Norm::Layer>(params, [&](const auto& team, auto& row, auto&) {
+  walk_rows<T, Group, Norm::Layer>(params, [&](const auto& group, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
-      const auto residual_grad = team.template part_of<T>(params.residual_grad, chunk);
-      const auto target = team.template part_of<T>(params.dx, chunk);
+      const auto residual_grad = group.template part_of<T>(params.residual_grad, chunk);
+      const auto target = group.template part_of<T>(params.dx, chunk);
       return [=](int col, const auto& dx) {
         const Pack<T> residual = residual_grad.load(col);
         target.store(col, generate([&](int i) { return dx[i] + residual[i]; }));
@@ -245,21 +249,21 @@ __global__ __launch_bounds__(kMaxTeamThreads) void layer_norm_backward(
 template <>
 Status launch(const NormBackward& params, Stream stream) {
   const auto start = [&](void (*kernel)(NormBackward), int packs) {
-    kernel<<<params.shares, team_block(params.cols, packs), 0, stream>>>(params);
+    kernel<<<params.shares, row_group_block(params.cols, packs), 0, stream>>>(params);
   };
   return dispatch(params.x.dtype, [&]<class T> {
     if (params.mean != nullptr) {
       // It has a second sum for each column, and so half the columns.
-      choose_team<T, (kPacksPerThread<T> + 1) / 2>(
-          [&]<class Team> { start(layer_norm_backward<T, Team>, Team::kPacks); }, params.cols,
+      choose_row_group<T, (kPacksPerThread<T> + 1) / 2>(
+          [&]<class Group> { start(layer_norm_backward<T, Group>, Group::kPacks); }, params.cols,
           params.x, params.dy, params.dx, params.residual_grad);
       return;
     }
-    choose_team<T, kPacksPerThread<T>>(
-        [&]<class Team> {
+    choose_row_group<T, kPacksPerThread<T>>(
+        [&]<class Group> {
           const bool is_quantised = params.dx.dtype == Dtype::Byte;
-          start(is_quantised ? rms_norm_backward_quantised<T, Team> : rms_norm_backward<T, Team>,
-                Team::kPacks);
+          start(is_quantised ? rms_norm_backward_quantised<T, Group> : rms_norm_backward<T, Group>,
+                Group::kPacks);
         },
         params.cols, params.x, params.dy, params.dx);
   });

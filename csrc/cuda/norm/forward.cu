@@ -1,6 +1,6 @@
 // RMSNorm and layer norm, forward: y = (x - mean) * rstd * gamma + beta.
 //
-// A team holds its row in registers, so x is read once and y written once. Layer norm sums the
+// A row group holds its row in registers, so x is read once and y written once. Layer norm sums the
 // squares after it has subtracted the mean, which a large mean cannot upset.
 #include "cuda/common/row_group.cuh"
 #include "cuda/norm/weights.cuh"
@@ -8,19 +8,19 @@
 
 namespace torch_ext::cuda {
 
-template <class T, class Team, bool kLayerNorm>
+template <class T, class Group, bool kLayerNorm>
 __device__ __forceinline__ void normalise(const NormForward& params) {
   using W = opmath_t<T>;
-  const Team team(params, blockIdx.x);
-  Pack<T> x[Team::kPacks];
+  const Group group(params, blockIdx.x);
+  Pack<T> x[Group::kPacks];
 
   // The mean over the row of term(x), which is only called for columns that exist.
   const auto mean_of = [&](bool is_first_sweep, auto term) {
     W sum = 0;
-    team.for_each_chunk([&](Span chunk) {
-      if (is_first_sweep || team.is_long()) team.load(params.x, chunk, x);
+    group.for_each_chunk([&](Span chunk) {
+      if (is_first_sweep || group.is_long()) group.load(params.x, chunk, x);
       W chunk_sum = 0;
-      team.for_each_pack([&](int pack, int col) {
+      group.for_each_pack([&](int pack, int col) {
         // The first sweep's terms are zero where x is.
         const int count = is_first_sweep ? kPack : cols_before(chunk.cols, col);
 #pragma unroll
@@ -30,25 +30,25 @@ __device__ __forceinline__ void normalise(const NormForward& params) {
       });
       sum += chunk_sum;
     });
-    return team.sum(sum) / static_cast<W>(params.cols);
+    return group.sum(sum) / static_cast<W>(params.cols);
   };
 
   const W mean = kLayerNorm ? mean_of(true, [](W value) { return value; }) : 0;
   const W variance = mean_of(!kLayerNorm, [&](W value) { return (value - mean) * (value - mean); });
   const W rstd = 1 / sqrt(variance + static_cast<W>(params.eps));
-  if (team.is_leader()) {
-    if constexpr (kLayerNorm) static_cast<W*>(params.mean)[team.row] = mean;
-    static_cast<W*>(params.rstd)[team.row] = rstd;
+  if (group.is_leader()) {
+    if constexpr (kLayerNorm) static_cast<W*>(params.mean)[group.row] = mean;
+    static_cast<W*>(params.rstd)[group.row] = rstd;
   }
 
-  team.for_each_chunk([&](Span chunk) {
-    if (team.is_long()) team.load(params.x, chunk, x);
-    const auto target = team.template part_of<T>(params.y, chunk);
-    team.for_each_pack([&](int pack, int col) {
-      const auto gamma = load_weights<T, Team::kAligned>(params.gamma, chunk, col, 1);
+  group.for_each_chunk([&](Span chunk) {
+    if (group.is_long()) group.load(params.x, chunk, x);
+    const auto target = group.template part_of<T>(params.y, chunk);
+    group.for_each_pack([&](int pack, int col) {
+      const auto gamma = load_weights<T, Group::kAligned>(params.gamma, chunk, col, 1);
       auto y = generate([&](int i) { return (x[pack][i] - mean) * rstd * gamma[i]; });
       if constexpr (kLayerNorm) {
-        const auto beta = load_weights<T, Team::kAligned>(params.beta, chunk, col, 0);
+        const auto beta = load_weights<T, Group::kAligned>(params.beta, chunk, col, 0);
         y = generate([&](int i) { return y[i] + beta[i]; });
       }
       target.store(col, y);
@@ -56,27 +56,27 @@ __device__ __forceinline__ void normalise(const NormForward& params) {
   });
 }
 
-template <class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads) void rms_norm_forward(
+template <class T, class Group>
+__global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_forward(
     const __grid_constant__ NormForward params) {
-  normalise<T, Team, false>(params);
+  normalise<T, Group, false>(params);
 }
 
-template <class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads, 1) void layer_norm_forward(
+template <class T, class Group>
+__global__ __launch_bounds__(kMaxRowGroupThreads, 1) void layer_norm_forward(
     const __grid_constant__ NormForward params) {
-  normalise<T, Team, true>(params);
+  normalise<T, Group, true>(params);
 }
 
 template <>
 Status launch(const NormForward& params, Stream stream) {
   return dispatch(params.x.dtype, [&]<class T> {
-    const auto start = [&]<class Team> {
+    const auto start = [&]<class Group> {
       const bool is_layer_norm = params.mean != nullptr;
-      Team::launch(is_layer_norm ? layer_norm_forward<T, Team> : rms_norm_forward<T, Team>, params,
-                   stream);
+      Group::launch(is_layer_norm ? layer_norm_forward<T, Group> : rms_norm_forward<T, Group>,
+                    params, stream);
     };
-    choose_team<T, kPacksPerThread<T>>(start, params.cols, params.x, params.y);
+    choose_row_group<T, kPacksPerThread<T>>(start, params.cols, params.x, params.y);
   });
 }
 

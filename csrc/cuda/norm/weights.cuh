@@ -1,4 +1,5 @@
-// A norm's gamma or beta: one row, of T or its opmath type, that the cache serves to every team.
+// A norm's gamma or beta: one row, of T or its opmath type, that the cache serves to every row
+// group.
 #pragma once
 
 #include "cuda/common/row.cuh"

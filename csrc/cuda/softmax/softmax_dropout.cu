@@ -1,6 +1,6 @@
 // Masked softmax with dropout, forward and backward.
 //
-// A team holds its row in registers. Forward reads the scores and writes the result. Backward
+// A row group holds its row in registers. Forward reads the scores and writes the result. Backward
 // finds P again from the scores and two numbers per row, and the mask from the seed, so a step
 // moves 5 elements per score. What a causal mask hides is not read.
 #include "params/softmax.h"
@@ -12,38 +12,38 @@
 namespace torch_ext::cuda {
 
 // Which of a thread's elements are other than zero, as bits.
-template <class Team>
-__device__ __forceinline__ uint32_t truths(const ConstRows& rows, const Team& team, Span chunk) {
-  Pack<uint8_t> bytes[Team::kPacks];
-  team.load(rows, chunk, bytes);
+template <class Group>
+__device__ __forceinline__ uint32_t truths(const ConstRows& rows, const Group& group, Span chunk) {
+  Pack<uint8_t> bytes[Group::kPacks];
+  group.load(rows, chunk, bytes);
   return nonzero_bits(bytes);
 }
 
-template <class Team>
-__device__ __forceinline__ Kept draw(const Dropout& dropout, const Team& team, Span chunk) {
+template <class Group>
+__device__ __forceinline__ Kept draw(const Dropout& dropout, const Group& group, Span chunk) {
   if (dropout.seed == nullptr) {
-    return {dropout.stored ? truths(dropout.stored, team, chunk) : Kept::kAll, dropout.keep_scale};
+    return {dropout.stored ? truths(dropout.stored, group, chunk) : Kept::kAll, dropout.keep_scale};
   }
   // Eight threads that interleave each draw for neighbouring columns, and then transpose.
-  const int col = team.col(0) + (Team::kInterleaved ? threadIdx.x % kPack * (kPack - 1) : 0);
+  const int col = group.col(0) + (Group::kInterleaved ? threadIdx.x % kPack * (kPack - 1) : 0);
   uint32_t bits =
-      draw_packs<Team::kPacks>(dropout, team.row, chunk.first + col, team.col(1) - team.col(0));
-  if (Team::kInterleaved) bits = trade_bits<1, 1>(trade_bits<2, 2>(trade_bits<4, 4>(bits)));
+      draw_packs<Group::kPacks>(dropout, group.row, chunk.first + col, group.col(1) - group.col(0));
+  if (Group::kInterleaved) bits = trade_bits<1, 1>(trade_bits<2, 2>(trade_bits<4, 4>(bits)));
   return {bits, dropout.keep_scale};
 }
 
-// The logits of a chunk of a team's row. S is the scores' type and T the probabilities'.
-template <class S, class T, class Team>
+// The logits of a chunk of a row group's row. S is the scores' type and T the probabilities'.
+template <class S, class T, class Group>
 class ChunkLogits {
   using W = opmath_t<T>;
 
  public:
-  static constexpr int kPacks = Team::kPacks;
+  static constexpr int kPacks = Group::kPacks;
   using Chunk = Values<W>[kPacks];
 
-  __device__ ChunkLogits(const Logits& logits, const Team& team, Span chunk, int64_t visible_cols)
+  __device__ ChunkLogits(const Logits& logits, const Group& group, Span chunk, int64_t visible_cols)
       : logits_(logits),
-        team_(team),
+        group_(group),
         visible_(cols_before(visible_cols, chunk.first, chunk.cols)),
         visible_packs_{chunk.first, min(chunk.cols, (visible_ + kPack - 1) & -kPack)} {}
 
@@ -51,7 +51,7 @@ class ChunkLogits {
   template <class U>
   __device__ __forceinline__ void load_visible(const ConstRows& rows,
                                                Pack<U> (&packs)[kPacks]) const {
-    team_.load(rows, visible_packs_, packs);
+    group_.load(rows, visible_packs_, packs);
   }
 
   // Whatever is hidden or past the end comes out as -inf, whichever score it had.
@@ -62,7 +62,7 @@ class ChunkLogits {
 
     // Unfused, so that both passes find the same bits beside a huge mask.
     const auto scale = static_cast<W>(logits_.scale);
-    team_.for_each_pack([&](int pack, int) {
+    group_.for_each_pack([&](int pack, int) {
       logits[pack] = generate([&](int i) { return unfused_product(scores[pack][i], scale); });
     });
 #pragma unroll 1
@@ -72,7 +72,7 @@ class ChunkLogits {
       hidden |= sizeof(T) == 2 && values.dtype != Dtype::Float32 ? add<T>(values, logits)
                                                                  : add<W>(values, logits);
     }
-    team_.for_each_pack([&](int pack, int) {
+    group_.for_each_pack([&](int pack, int) {
       logits[pack] = generate(
           [&](int i) -> W { return hidden & bit(pack, i) ? -kInfinity : logits[pack][i]; });
     });
@@ -80,7 +80,7 @@ class ChunkLogits {
 
   // Turns logits into exp(logit - shift).
   __device__ __forceinline__ void exponentiate(W shift, Chunk& logits) const {
-    team_.for_each_pack([&](int pack, int) {
+    group_.for_each_pack([&](int pack, int) {
       logits[pack] = generate([&](int i) { return fast_exp(logits[pack][i] - shift); });
     });
   }
@@ -94,14 +94,14 @@ class ChunkLogits {
 
   __device__ __forceinline__ uint32_t hidden_without_floats() const {
     uint32_t hidden = 0;
-    team_.for_each_pack([&](int pack, int col) {
-      hidden |= (0xFFU << Team::elements_before(visible_, col) & 0xFF) * bit(pack, 0);
+    group_.for_each_pack([&](int pack, int col) {
+      hidden |= (0xFFU << Group::elements_before(visible_, col) & 0xFF) * bit(pack, 0);
     });
 #pragma unroll 1
     for (int index = 0; index < logits_.mask_count; ++index) {
       const ScoreMask& mask = logits_.masks[index];
       if (mask.values.dtype != Dtype::Byte) continue;
-      hidden |= truths(mask.values, team_, visible_packs_) ^ (mask.hides ? 0 : ~0U);
+      hidden |= truths(mask.values, group_, visible_packs_) ^ (mask.hides ? 0 : ~0U);
     }
     return hidden;
   }
@@ -109,9 +109,9 @@ class ChunkLogits {
   // Returns what the mask hides.
   template <class U>
   __device__ __forceinline__ uint32_t add(const ConstRows& mask, Chunk& logits) const {
-    const auto source = team_.template part_of<U>(mask, visible_packs_);
+    const auto source = group_.template part_of<U>(mask, visible_packs_);
     uint32_t hidden = 0;
-    team_.for_each_pack([&](int pack, int col) {
+    group_.for_each_pack([&](int pack, int col) {
       const Pack<U> values = source.load(col);
 #pragma unroll
       for (int i = 0; i < kPack; ++i) {
@@ -123,37 +123,37 @@ class ChunkLogits {
   }
 
   const Logits& logits_;
-  const Team& team_;
+  const Group& group_;
   int visible_;
   Span visible_packs_;
 };
 
 // Finds a row's maximum and its sum, which is rescaled when a later chunk raises the maximum.
 // Leaves exp(logit - shift) of the last chunk in `weights`.
-template <class S, class T, class Team, class W = opmath_t<T>>
-__device__ __forceinline__ SoftmaxStats<W> find_stats(const Logits& row_logits, const Team& team,
+template <class S, class T, class Group, class W = opmath_t<T>>
+__device__ __forceinline__ SoftmaxStats<W> find_stats(const Logits& row_logits, const Group& group,
                                                       int64_t visible_cols,
-                                                      Values<W> (&weights)[Team::kPacks]) {
+                                                      Values<W> (&weights)[Group::kPacks]) {
   W largest = -kInfinity, shift = 0, sum = 0;
-  team.for_each_chunk([&](Span chunk) {
-    const ChunkLogits<S, T, Team> logits(row_logits, team, chunk, visible_cols);
+  group.for_each_chunk([&](Span chunk) {
+    const ChunkLogits<S, T, Group> logits(row_logits, group, chunk, visible_cols);
     logits.load(weights);
     const W largest_before = largest;
-    team.for_each_pack([&](int pack, int) {
+    group.for_each_pack([&](int pack, int) {
       for (const W logit : weights[pack].elements) largest = fmax(largest, logit);
     });
-    largest = team.max(largest);
+    largest = group.max(largest);
     shift = largest == -kInfinity ? 0 : largest;
     logits.exponentiate(shift, weights);
 
     W chunk_sum = 0;
-    team.for_each_pack([&](int pack, int) {
+    group.for_each_pack([&](int pack, int) {
       for (const W weight : weights[pack].elements) chunk_sum += weight;
     });
-    if (team.is_long() && largest != largest_before) sum *= fast_exp(largest_before - shift);
+    if (group.is_long() && largest != largest_before) sum *= fast_exp(largest_before - shift);
     sum += chunk_sum;
   });
-  sum = team.sum(sum);
+  sum = group.sum(sum);
   return {shift, sum == 0 ? 0 : 1 / sum};
 }
 
@@ -164,83 +164,83 @@ constexpr int kOneChunkRegisters = 80;
 constexpr int kOneChunkRegisters = 96;  // fewer would spill there
 #endif
 
-template <class S, class T, class Team>
-__global__ __maxnreg__(Team::kIsOneChunk ? kOneChunkRegisters : 128) void softmax_dropout_forward(
+template <class S, class T, class Group>
+__global__ __maxnreg__(Group::kIsOneChunk ? kOneChunkRegisters : 128) void softmax_dropout_forward(
     const __grid_constant__ SoftmaxDropoutForward params) {
   using W = opmath_t<T>;
-  constexpr int kPacks = Team::kPacks;
-  const Team team(params, blockIdx.x);
-  const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
+  constexpr int kPacks = Group::kPacks;
+  const Group group(params, blockIdx.x);
+  const int64_t visible_cols = params.logits.visible_cols(group.row, params.cols);
   Values<W> weights[kPacks];
 
-  const auto stats = find_stats<S, T>(params.logits, team, visible_cols, weights);
+  const auto stats = find_stats<S, T>(params.logits, group, visible_cols, weights);
   const W shift = stats.shift, inverse_sum = stats.inverse_sum;
-  if (params.stats != nullptr && team.is_leader()) {
-    static_cast<SoftmaxStats<W>*>(params.stats)[team.row] = stats;
+  if (params.stats != nullptr && group.is_leader()) {
+    static_cast<SoftmaxStats<W>*>(params.stats)[group.row] = stats;
   }
 
   // Normalise, drop and write.
-  team.for_each_chunk([&](Span chunk) {
-    if (team.is_long()) {
-      const ChunkLogits<S, T, Team> logits(params.logits, team, chunk, visible_cols);
+  group.for_each_chunk([&](Span chunk) {
+    if (group.is_long()) {
+      const ChunkLogits<S, T, Group> logits(params.logits, group, chunk, visible_cols);
       logits.load(weights);
       logits.exponentiate(shift, weights);
     }
-    const auto dropout = draw(params.dropout, team, chunk);
-    const auto out = team.template part_of<T>(params.out, chunk);
-    team.for_each_pack([&](int pack, int col) {
+    const auto dropout = draw(params.dropout, group, chunk);
+    const auto out = group.template part_of<T>(params.out, chunk);
+    group.for_each_pack([&](int pack, int col) {
       const auto factors = dropout.factors(pack, inverse_sum);
       out.store(col, generate([&](int i) { return weights[pack][i] * factors[i]; }));
     });
 
     // Only Apex's entry points ask for these.
     if (params.probabilities) {
-      const auto target = team.template part_of<T>(params.probabilities, chunk);
-      team.for_each_pack([&](int pack, int col) {
+      const auto target = group.template part_of<T>(params.probabilities, chunk);
+      group.for_each_pack([&](int pack, int col) {
         target.store(col, generate([&](int i) { return weights[pack][i] * inverse_sum; }));
       });
     }
     if (params.keep) {
-      const auto target = team.template part_of<uint8_t>(params.keep, chunk);
-      team.for_each_pack([&](int pack, int col) { target.store(col, dropout.flags(pack)); });
+      const auto target = group.template part_of<uint8_t>(params.keep, chunk);
+      group.for_each_pack([&](int pack, int col) { target.store(col, dropout.flags(pack)); });
     }
   });
 }
 
-template <class S, class T, class Team>
-__global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
+template <class S, class T, class Group>
+__global__ __launch_bounds__(kMaxRowGroupThreads) void softmax_dropout_backward(
     const __grid_constant__ SoftmaxDropoutBackward params) {
   using W = opmath_t<T>;
-  constexpr int kPacks = Team::kPacks;
-  const Team team(params, blockIdx.x);
-  const int64_t visible_cols = params.logits.visible_cols(team.row, params.cols);
+  constexpr int kPacks = Group::kPacks;
+  const Group group(params, blockIdx.x);
+  const int64_t visible_cols = params.logits.visible_cols(group.row, params.cols);
 
   // P is p * inverse_sum, and `weighted` is P times the gradient that comes through the dropout.
   Values<W> p[kPacks], weighted[kPacks];
   SoftmaxStats<W> stats{0, 1};
   if (params.stats != nullptr) {
-    stats = static_cast<const SoftmaxStats<W>*>(params.stats)[team.row];
+    stats = static_cast<const SoftmaxStats<W>*>(params.stats)[group.row];
   } else if constexpr (std::is_same_v<S, W>) {
-    if (!params.probabilities) stats = find_stats<S, T>(params.logits, team, visible_cols, p);
+    if (!params.probabilities) stats = find_stats<S, T>(params.logits, group, visible_cols, p);
   }
   const W inverse_sum = stats.inverse_sum;
   const auto load = [&](Span chunk, bool writes_out) {
-    const ChunkLogits<S, T, Team> logits(params.logits, team, chunk, visible_cols);
+    const ChunkLogits<S, T, Group> logits(params.logits, group, chunk, visible_cols);
     Pack<S> grad_out[kPacks];
     logits.load_visible(params.grad_out, grad_out);
     if (params.probabilities) {
       Pack<T> stored[kPacks];
-      team.load(params.probabilities, chunk, stored);
-      team.for_each_pack([&](int pack, int) { p[pack] = stored[pack].values(); });
+      group.load(params.probabilities, chunk, stored);
+      group.for_each_pack([&](int pack, int) { p[pack] = stored[pack].values(); });
     } else {
       logits.load(p);
       logits.exponentiate(stats.shift, p);
     }
-    const auto dropout = draw(params.dropout, team, chunk);
-    team.for_each_pack([&](int pack, int col) {
+    const auto dropout = draw(params.dropout, group, chunk);
+    group.for_each_pack([&](int pack, int col) {
       const auto factors = dropout.factors(pack, inverse_sum);
       const auto dropped = generate([&](int i) { return p[pack][i] * factors[i]; });
-      if (writes_out) team.template part_of<T>(params.out, chunk).store(col, dropped);
+      if (writes_out) group.template part_of<T>(params.out, chunk).store(col, dropped);
       // A hidden column has no gradient, even if the one that comes in is not finite.
       weighted[pack] =
           generate([&](int i) { return p[pack][i] == 0 ? 0 : dropped[i] * grad_out[pack][i]; });
@@ -248,63 +248,63 @@ __global__ __launch_bounds__(kMaxTeamThreads) void softmax_dropout_backward(
   };
 
   W dot = 0;
-  team.for_each_chunk([&](Span chunk) {
+  group.for_each_chunk([&](Span chunk) {
     load(chunk, static_cast<bool>(params.out));
     W chunk_dot = 0;
-    team.for_each_pack([&](int pack, int) {
+    group.for_each_pack([&](int pack, int) {
       for (const W term : weighted[pack].elements) chunk_dot += term;
     });
     dot += chunk_dot;
   });
-  dot = team.sum(dot) * inverse_sum;
+  dot = group.sum(dot) * inverse_sum;
 
   const auto scale = static_cast<W>(params.logits.scale);
-  team.for_each_chunk([&](Span chunk) {
-    if (team.is_long()) load(chunk, false);
+  group.for_each_chunk([&](Span chunk) {
+    if (group.is_long()) load(chunk, false);
     const auto grad = [&](int pack, int i) { return weighted[pack][i] - p[pack][i] * dot; };
-    const auto grad_scores = team.template part_of<T>(params.grad_scores, chunk);
-    team.for_each_pack([&](int pack, int col) {
+    const auto grad_scores = group.template part_of<T>(params.grad_scores, chunk);
+    group.for_each_pack([&](int pack, int col) {
       grad_scores.store(col, generate([&](int i) { return grad(pack, i) * scale; }));
     });
     if (!params.grad_logits) return;
-    const auto grad_logits = team.template part_of<W>(params.grad_logits, chunk);
-    team.for_each_pack([&](int pack, int col) {
+    const auto grad_logits = group.template part_of<W>(params.grad_logits, chunk);
+    group.for_each_pack([&](int pack, int col) {
       grad_logits.store(col, generate([&](int i) { return grad(pack, i); }));
     });
   });
 }
 
-// Calls start.operator()<S, T, Team>(). `others` are the operands besides the logits.
+// Calls start.operator()<S, T, Group>(). `others` are the operands besides the logits.
 template <class Params, class Start, class... Operands>
 Status choose_kernel(const Params& params, Dtype scores, Dtype probabilities, Start start,
                      const Operands&... others) {
   const Logits& logits = params.logits;
   return dispatch(probabilities, [&]<class T> {
-    // In a team for any row, a thread has the registers for only half as many 16-bit scores.
-    using AnyTeam = Team<kPacksPerThread<opmath_t<T>>, RowKind::Any>;
+    // In a row group for any row, a thread has the registers for only half as many 16-bit scores.
+    using AnyGroup = RowGroup<kPacksPerThread<opmath_t<T>>, RowKind::Any>;
     if constexpr (sizeof(T) == 2) {
       const auto starts = [&]<RowKind kKind> {
-        using ShortTeam = Team<kPacksPerThread<T>, kKind>;
+        using ShortGroup = RowGroup<kPacksPerThread<T>, kKind>;
         const bool takes =
-            ShortTeam::takes(params.cols, logits.scores, logits.masks[0].values,
-                             logits.masks[1].values, params.dropout.stored, others...);
-        if (takes) start.template operator()<T, T, ShortTeam>();
+            ShortGroup::takes(params.cols, logits.scores, logits.masks[0].values,
+                              logits.masks[1].values, params.dropout.stored, others...);
+        if (takes) start.template operator()<T, T, ShortGroup>();
         return takes;
       };
       if (scores == probabilities) {
         if (starts.template operator()<RowKind::Aligned>()) return;
         if (starts.template operator()<RowKind::Interleaved>()) return;
-        return start.template operator()<T, T, AnyTeam>();
+        return start.template operator()<T, T, AnyGroup>();
       }
     }
-    start.template operator()<opmath_t<T>, T, AnyTeam>();
+    start.template operator()<opmath_t<T>, T, AnyGroup>();
   });
 }
 
 template <>
 Status launch(const SoftmaxDropoutForward& params, Stream stream) {
-  const auto start = [&]<class S, class T, class Team> {
-    Team::launch(softmax_dropout_forward<S, T, Team>, params, stream);
+  const auto start = [&]<class S, class T, class Group> {
+    Group::launch(softmax_dropout_forward<S, T, Group>, params, stream);
   };
   return choose_kernel(params, params.logits.scores.dtype, params.out.dtype, start, params.out,
                        params.probabilities, params.keep);
@@ -312,8 +312,8 @@ Status launch(const SoftmaxDropoutForward& params, Stream stream) {
 
 template <>
 Status launch(const SoftmaxDropoutBackward& params, Stream stream) {
-  const auto start = [&]<class S, class T, class Team> {
-    Team::launch(softmax_dropout_backward<S, T, Team>, params, stream);
+  const auto start = [&]<class S, class T, class Group> {
+    Group::launch(softmax_dropout_backward<S, T, Group>, params, stream);
   };
   return choose_kernel(params, params.grad_out.dtype, params.grad_scores.dtype, start,
                        params.grad_out, params.probabilities, params.grad_scores,

@@ -53,11 +53,11 @@ PersistentBackward describe(Call& call, const LstmDirectionGradients& direction)
           .grad_gates = data_or_null(direction.grad_gates)};
 }
 
-// A team that runs several slices in turn is done sooner if each has sequences of like length.
+// A CTA group that runs several slices in turn is done sooner if each has sequences of like length.
 // Where all slices run at once, the longest sequence decides in any order.
 Tensor order_for(const LstmBatch& batch, const LstmPlan& plan) {
-  const bool pays =
-      batch.lengths().defined() && batch.size > int64_t{plan.slice_size} * plan.teams_per_direction;
+  const bool pays = batch.lengths().defined() &&
+                    batch.size > int64_t{plan.slice_size} * plan.groups_per_direction;
   return pays ? batch.lengths().argsort(/*stable=*/true, 0, /*descending=*/true) : Tensor();
 }
 
@@ -101,7 +101,7 @@ PersistentChoice plan_persistent(const Call& call, const LstmShape& shape, int64
   }
   if (const std::optional<LstmPlan> plan = plan_lstm(shape, device)) return {plan};
   return {{},
-          c10::str("hidden size ", shape.units, " needs ", shape.blocks_per_team(),
+          c10::str("hidden size ", shape.units, " needs ", shape.ctas_per_group(),
                    " blocks resident at once, each with ",
                    shape.shared_bytes(kSliceSizes[0], device.warps_per_block),
                    " bytes of shared memory, and the GPU holds ",
