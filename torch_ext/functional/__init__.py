@@ -1,17 +1,17 @@
 """The operators as functions, with autograd and autocast."""
 
-from torch_ext.functional._attention import scaled_dot_product_attention
-from torch_ext.functional._grouped_matmul import grouped_matmul, grouped_matmul_add_
-from torch_ext.functional._lstm import lstm
-from torch_ext.functional._rms_norm import (
+from torch_ext._ops.attention.function import scaled_dot_product_attention
+from torch_ext._ops.grouped.function import grouped_matmul, grouped_matmul_add_
+from torch_ext._ops.lstm.function import lstm
+from torch_ext._ops.norm import (
     dequantize,
     rms_norm,
     rms_norm_backward_quant,
     rms_norm_backward_quant_rowwise,
     rms_norm_forward,
 )
-from torch_ext.functional._softmax_dropout import softmax_dropout
-from torch_ext.functional._swiglu import swiglu, swiglu_packed
+from torch_ext._ops.softmax import softmax_dropout
+from torch_ext._ops.swiglu import swiglu, swiglu_packed
 
 __all__ = [
     "dequantize",

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from torch_ext._ops.common.arguments import Indices
-from torch_ext.functional._grouped_matmul import grouped_linear
+from torch_ext._ops.grouped.function import grouped_linear
 
 
 class GroupedLinear(torch.nn.Module):

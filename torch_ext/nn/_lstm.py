@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import PackedSequence
 from torch_ext._ops.common.arguments import Indices, as_indices, check_tensors
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
-from torch_ext.functional._lstm import State, check_state, lstm, packed_lstm
+from torch_ext._ops.lstm.function import State, check_state, lstm, packed_lstm
 
 
 class LSTM(torch.nn.LSTM):

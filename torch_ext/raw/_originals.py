@@ -13,8 +13,8 @@ from torch_ext._ops.common.arguments import (
     check_optional_tensors,
     check_tensors,
 )
-from torch_ext.functional._rms_norm import rms_norm_backward_quant
-from torch_ext.functional._swiglu import swiglu_into
+from torch_ext._ops.norm import rms_norm_backward_quant
+from torch_ext._ops.swiglu import swiglu_into
 
 
 def lstm_forward(

@@ -8,11 +8,11 @@ from torch.nn import Module
 from transformers.integrations import moe
 
 from torch_ext._ops.common.autocast import autocast_type
+from torch_ext._ops.grouped.function import grouped_linear
 from torch_ext._patch.classes import Verdicts, is_from_transformers, refuse_weights
 from torch_ext._patch.huggingface import registries
 from torch_ext._patch.huggingface.layers import refuse_activation
 from torch_ext.functional import swiglu_packed
-from torch_ext.functional._grouped_matmul import grouped_linear
 
 _NAME = "torch_ext"
 _SAME_FORMULA = ("eager", "auto", "grouped_mm", "batched_mm", _NAME)
