@@ -79,9 +79,9 @@ def check_attention(
 ) -> None: ...
 def check_attention_block(
     op: str,
-    inputs: Sequence[Tensor | None],
+    inputs: Mapping[str, Tensor | None],
     heads: int,
-    dropout: float,
+    p: float,
     is_interleaved: bool,
     is_batch_first: bool,
     has_own_residual_type: bool,

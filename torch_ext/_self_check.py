@@ -13,6 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+import torch_ext
 from torch_ext import _build_info, functional, use_kernels
 from torch_ext._tolerance import allowed_error
 
@@ -135,11 +136,11 @@ def _check_device(device: torch.device) -> bool:
     return passed
 
 
-def _version(distribution: str, otherwise: str) -> str:
+def _transformers_version() -> str:
     try:
-        return importlib.metadata.version(distribution)
+        return importlib.metadata.version("transformers")
     except importlib.metadata.PackageNotFoundError:
-        return otherwise
+        return "not installed"
 
 
 def _facts() -> dict[str, str]:
@@ -151,12 +152,12 @@ def _facts() -> dict[str, str]:
         f"{name}={value}" for name, value in os.environ.items() if name.startswith(prefixes)
     ]
     return {
-        "torch_ext": f"{_version('torch_ext', 'a checkout')} in {Path(__file__).parent}",
+        "torch_ext": f"{torch_ext.__version__} in {Path(__file__).parent}",
         "built against": f"torch {_build_info.TORCH_VERSION}",
         "CUDA kernels": f"CUDA {cuda}, for {targets}" if cuda else "none: a CPU-only build",
         "CPU kernels": _build_info.CPU_CAPABILITY,
         "torch": f"{torch.__version__}, CUDA {torch.version.cuda}",
-        "transformers": _version("transformers", "not installed"),
+        "transformers": _transformers_version(),
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "CPU": f"{torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
         "GPUs": "; ".join(f"{gpu.name} (sm_{gpu.major}{gpu.minor})" for gpu in gpus) or "none",

@@ -35,6 +35,17 @@ int64_t lstm_waves(c10::Device gpu, ScalarType dtype, int64_t steps, int64_t bat
   return plan ? plan->waves : 0;
 }
 
+void check_block(const std::string& op, const Named& given, int64_t heads, double p,
+                 bool is_interleaved, bool is_batch_first, bool has_own_residual_type) {
+  BlockTensors inputs;
+  for (int i = 0; i < kBlockInputs; ++i) inputs[i] = or_undefined(given.at(kBlockInputNames[i]));
+  check_attention_block(op, inputs, p,
+                        {.heads = heads,
+                         .is_interleaved = is_interleaved,
+                         .is_batch_first = is_batch_first,
+                         .has_own_residual_type = has_own_residual_type});
+}
+
 void check_lstm(const Tensor& input, const Tensor& hidden, const Tensor& cell,
                 const std::vector<Tensor>& weights, const OptionalTensor& lengths, int64_t layers,
                 bool is_bidirectional, double p) {
@@ -58,8 +69,8 @@ void bind_backends(py::module_& module) {
        "has_projection");
   bind(module, "check_attention", check_attention, "query", "key", "value", "attn_mask",
        "key_padding_mask", "dropout_p");
-  bind(module, "check_attention_block", check_attention_block, "op", "inputs", "heads", "dropout",
-       "is_interleaved", "is_batch_first", "has_own_residual_type");
+  bind(module, "check_attention_block", check_block, "op", "inputs", "heads", "p", "is_interleaved",
+       "is_batch_first", "has_own_residual_type");
   bind(module, "check_lstm", check_lstm, "input", "h_0", "c_0", "weights", "lengths", "num_layers",
        "bidirectional", "dropout");
 }

@@ -40,7 +40,7 @@ def pytorch_takes(case, device):
     return bool(calls)
 
 
-def twin(dtype, cross=False, masks=(), is_causal=False, **options):
+def drop_in(dtype, cross=False, masks=(), is_causal=False, **options):
     """Our MultiheadAttention packs its weights otherwise than Apex's modules do."""
     case = module(dtype, bias=True)
     batch, queries = (5, 3) if options.get("batch_first") else (3, 5)
@@ -125,10 +125,10 @@ def by_item_and_padded(dtype):
         partial(module, norm_add=True, masks=("time",), p=0.5),
         partial(module, masks=("time", "padding")),
         rescaled,
-        partial(twin, is_causal=True),
-        partial(twin, cross=True, is_causal=True),
-        partial(twin, batch_first=True, masks=("padding",)),
-        partial(twin, cross=True, masks=("by_head",)),
+        partial(drop_in, is_causal=True),
+        partial(drop_in, cross=True, is_causal=True),
+        partial(drop_in, batch_first=True, masks=("padding",)),
+        partial(drop_in, cross=True, masks=("by_head",)),
     ],
 )
 @pytest.mark.parametrize("dtype", [FP16, FP32])

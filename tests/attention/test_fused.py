@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
 
-from tests.attention.test_multihead_attention import twin
+from tests.attention.test_multihead_attention import drop_in
 from tests.cases import attention
 from tests.cases.softmax_dropout import cancelling_in_softmax, with_huge_mask
 from tests.support import layouts
@@ -110,7 +110,7 @@ def test_a_bias_that_repeats_has_a_gradient_for_each_element(check, shape):
 @pytest.mark.parametrize("per_head", [False, True])
 def test_learned_bias_of_a_block(check, per_head):
     masks = {"padding": "additive", "mask": "additive", "per_head": per_head}
-    case = twin(torch.float16, "query key", need_weights=False, **masks)
+    case = drop_in(torch.float16, "query key", need_weights=False, **masks)
     check(case.but(constants=("key_padding_mask",)))
 
 

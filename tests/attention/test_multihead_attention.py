@@ -1,4 +1,4 @@
-"""nn.MultiheadAttention, the twin of torch.nn.MultiheadAttention."""
+"""nn.MultiheadAttention, the drop-in for torch.nn.MultiheadAttention."""
 
 from functools import partial
 
@@ -33,7 +33,7 @@ def mask_of(kind, *shape, dtype):
     return mask
 
 
-def twin(
+def drop_in(
     dtype=torch.float32,
     sources="query",
     *,
@@ -101,7 +101,9 @@ def test_every_option(device, options, need_weights, batch):
         kinds += ["query key"] if "kdim" in options else ["query key", "query"]
     for sources in kinds:
         common = {"batch": batch, "options": options, "need_weights": need_weights}
-        twin(sources=sources, padding="bool", mask="float", per_head=True, **common).check(device)
+        drop_in(sources=sources, padding="bool", mask="float", per_head=True, **common).check(
+            device
+        )
 
 
 @pytest.mark.parametrize("padding", [None, "bool", "float"])
@@ -110,21 +112,21 @@ def test_every_option(device, options, need_weights, batch):
     ("sources", "need_weights"), [("query", False), ("query key value", False), ("query", True)]
 )
 def test_masks_combine(device, padding, mask, sources, need_weights):
-    twin(sources=sources, padding=padding, mask=mask, need_weights=need_weights).check(device)
+    drop_in(sources=sources, padding=padding, mask=mask, need_weights=need_weights).check(device)
 
 
 @each_half_type
 @each_path
 def test_two_16_bit_masks_are_added_in_fp32(device, dtype, need_weights):
     """A constant mask changes no probability, but a 16-bit sum with it rounds the other away."""
-    case = twin(dtype, padding="float", need_weights=need_weights).but(constants=("attn_mask",))
+    case = drop_in(dtype, padding="float", need_weights=need_weights).but(constants=("attn_mask",))
     case = case.with_inputs(attn_mask=torch.full((QUERIES, QUERIES), 2048, dtype=dtype))
     case.but(reference=lambda attn_mask, **rest: case.reference(**rest)).check(device)
 
 
 def test_two_masks_of_finfo_min_hide_nothing(device):
     """Their sum is beyond fp16, where it would be -inf."""
-    case = twin(torch.float16, padding="float", mask="float")
+    case = drop_in(torch.float16, padding="float", mask="float")
     for name in ("key_padding_mask", "attn_mask"):
         case.inputs[name].fill_(torch.finfo(torch.float16).min)
     _, weights = case.call(device)
@@ -134,12 +136,12 @@ def test_two_masks_of_finfo_min_hide_nothing(device):
 @each_float_type
 @each_path
 def test_every_type(device, dtype, need_weights):
-    twin(dtype, padding="bool", mask="bool", need_weights=need_weights).check(device)
+    drop_in(dtype, padding="bool", mask="bool", need_weights=need_weights).check(device)
 
 
 @pytest.mark.parametrize("batch", [(BATCH,), ()], ids=["batched", "unbatched"])
 def test_weights_of_each_head(device, batch):
-    twin(sources="query key", batch=batch, average_attn_weights=False).check(device)
+    drop_in(sources="query key", batch=batch, average_attn_weights=False).check(device)
 
 
 @each_path
@@ -148,20 +150,20 @@ def test_weights_of_each_head(device, batch):
 def test_the_causal_hint_is_taken_where_pytorch_takes_it(device, need_weights, padding, options):
     # A wrong hint, which shows whether the hint or the mask was used.
     common = {"padding": padding, "options": options, "need_weights": need_weights}
-    twin(mask="bool", is_causal=True, **common).check(device)
+    drop_in(mask="bool", is_causal=True, **common).check(device)
 
 
 @each_path
 @pytest.mark.parametrize("sources", ["query", "query key value"])
 def test_is_causal_needs_no_mask(device, need_weights, sources):
-    case = twin(sources=sources, padding="bool", need_weights=need_weights, is_causal=True)
+    case = drop_in(sources=sources, padding="bool", need_weights=need_weights, is_causal=True)
     mask = causal_mask(case.inputs["key_padding_mask"].shape[1])
     case.but(reference=partial(case.reference, attn_mask=mask)).check(device)
 
 
 @each_path
 def test_a_query_that_sees_no_key_gives_the_output_bias(device, need_weights):
-    case = twin(padding="bool", need_weights=need_weights)
+    case = drop_in(padding="bool", need_weights=need_weights)
     case.inputs["key_padding_mask"][1] = True
     results = case.run(case.place(device))
     assert all(result.isfinite().all() for result in results.values())
@@ -188,15 +190,17 @@ def test_every_path_drops_what_the_returned_weights_show(device):
 
 @each_path
 def test_eval_mode_drops_nothing(device, need_weights):
-    twin(options={"dropout": 0.5}, training=False, need_weights=need_weights).check(device)
+    drop_in(options={"dropout": 0.5}, training=False, need_weights=need_weights).check(device)
 
 
 @pytest.mark.parametrize("sources", ["query", "query key"])
 def test_the_common_case_is_one_op_that_saves_no_scores(sources):
-    case = twin(sources=sources, padding="bool", options={"dropout": 0.1}, need_weights=False)
+    case = drop_in(sources=sources, padding="bool", options={"dropout": 0.1}, need_weights=False)
     with OpCalls("torch_ext") as seen:
         saved = saved_for_backward(case, "cpu")
-    assert [str(call[0]) for call in seen.calls] == ["torch_ext.attention_block_forward.default"]
+    assert [str(call[0]) for call in seen.calls] == [
+        "torch_ext.multihead_attention_forward.default"
+    ]
     assert not [tensor for tensor in saved if tensor.shape[-2:] in ((5, 5), (5, 7))]
 
 

@@ -92,7 +92,7 @@ def raw_pair(dtype, batch=3, *, layers=1, directions=1, p=0.0, is_test=False, **
     return _recovering_masks(case) if p and not is_test else case
 
 
-def twin(dtype, input_shape, state_batch=None, *, feed=None, training=True, **options):
+def drop_in(dtype, input_shape, state_batch=None, *, feed=None, training=True, **options):
     """Our module against torch.nn.LSTM. `feed(layer, input, hx)` says how both are called."""
     feed = feed or (lambda layer, input, hx: layer(input, hx))
     ours, theirs = (
@@ -121,7 +121,7 @@ def long_sequence(dtype, steps, span=256):
     forgets its state within `span` steps, so the reference runs a batch of overlapping windows, and
     keeps the second half of each.
     """
-    case = twin(dtype, (steps, 1, 2))
+    case = drop_in(dtype, (steps, 1, 2))
 
     def in_windows(input, **weights):
         windows = input[:, 0].unfold(0, 2 * span, span).permute(2, 0, 1)

@@ -59,7 +59,7 @@ def test_lstm_keeps_its_cell_state_in_fp32_unless_given_another(device, dtype):
 
 @each_half_type
 def test_lstm_module(device, dtype):
-    case = under_autocast(lstm.twin(torch.float32, (4, 3, 6)), device, dtype)
+    case = under_autocast(lstm.drop_in(torch.float32, (4, 3, 6)), device, dtype)
     types = [output.dtype for output in tree_leaves(case.call(device))]
     assert types == [dtype, dtype, torch.float32]
 

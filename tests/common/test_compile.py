@@ -37,8 +37,8 @@ def real_device(device):
 class EveryModule(torch.nn.Module):
     def __init__(self, p=0.25):
         super().__init__()
-        self.twin = nn.MultiheadAttention(WIDTH, 2, p)
-        self.odd_twin = nn.MultiheadAttention(WIDTH, 2, p, add_bias_kv=True, add_zero_attn=True)
+        self.drop_in = nn.MultiheadAttention(WIDTH, 2, p)
+        self.extra_keys = nn.MultiheadAttention(WIDTH, 2, p, add_bias_kv=True, add_zero_attn=True)
         self.own = nn.SelfMultiheadAttn(WIDTH, 2, p, bias=True, include_norm_add=True)
         self.cross = nn.EncdecMultiheadAttn(WIDTH, 2, p)
         self.lstm = nn.LSTM(WIDTH, WIDTH // 2, num_layers=2, dropout=p, bidirectional=True)
@@ -47,10 +47,10 @@ class EveryModule(torch.nn.Module):
         self.gate = nn.SwiGLU()
 
     def forward(self, x, padding, lengths, group_ends):
-        x = self.twin(x, x, x, padding, need_weights=False, is_causal=True)[0]
+        x = self.drop_in(x, x, x, padding, need_weights=False, is_causal=True)[0]
         x = self.own(x, None, None, padding)[0]
         memory, (_, cell) = self.lstm(x, lengths=lengths)
-        x, weights = self.odd_twin(x, memory, memory, padding)
+        x, weights = self.extra_keys(x, memory, memory, padding)
         x = self.norm(self.cross(x, memory, None, padding)[0])
         return self.gate(self.experts(x.flatten(0, 1), group_ends)), weights, cell
 
@@ -249,5 +249,6 @@ def test_the_cases_that_opcheck_sees_reach_every_op():
     names = torch._C._dispatch_get_all_op_names()
     reached = {call[0].name() for call in above.calls + below.calls}
     reached.add("torch_ext::add_to_main_grad_")  # Only a compiled backward pass calls it.
+    reached.add("torch_ext::attention_block_forward")  # Only stored programs call it.
     names = {name.removesuffix(".reads_host") for name in names}  # the same kernels, with a tag
     assert {name for name in names if name.startswith("torch_ext::")} == reached

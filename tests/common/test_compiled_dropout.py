@@ -7,6 +7,7 @@ import torch_ext
 from tests import cases
 from tests.cases import attention, each, lstm
 from tests.support.data import normal
+from tests.support.observe import run_python
 from torch_ext import functional
 
 SAVING = [
@@ -42,7 +43,7 @@ def test_gradients_are_those_of_eager_mode(device, op, settings):
 
 
 @pytest.mark.parametrize("settings", SAVING[:2])
-def test_inductors_own_keys_are_kept_too(device, settings):
+def test_inductors_own_seeds_are_kept_too(device, settings):
     if device == "sim":
         pytest.skip("Inductor has no backend for the simulator")
 
@@ -58,3 +59,23 @@ def test_inductors_own_keys_are_kept_too(device, settings):
     (dv,) = torch.autograd.grad(out, value, dy)
     # The output is linear in the values.
     torch.testing.assert_close((out * dy).sum(), (value * dv).sum(), rtol=1e-3, atol=1e-3)
+
+
+def test_a_stored_program_keeps_its_seeds_in_a_process_that_has_compiled_nothing(tmp_path):
+    class Attend(torch.nn.Module):
+        def forward(self, query, value):
+            return functional.scaled_dot_product_attention(query.sin(), query, value, dropout_p=0.5)
+
+    example = tuple(tensor.clone() for tensor in normal(2, 2, 2, 32, 8))
+    torch.export.save(torch.export.export(Attend(), example), tmp_path / "attend.pt2")
+    run = run_python(f"""
+        import torch, torch_ext
+        program = torch.export.load({str(tmp_path / "attend.pt2")!r}).module()
+        query, value, dy = (torch.randn(2, 2, 32, 8) for _ in range(3))
+        with torch._functorch.config.patch(activation_memory_budget=0.0):
+            compiled = torch.compile(program, backend="aot_eager_decomp_partition")
+            out = compiled(query, value.requires_grad_())
+        (dv,) = torch.autograd.grad(out, value, dy)
+        torch.testing.assert_close((out * dy).sum(), (value * dv).sum(), rtol=1e-3, atol=1e-3)
+    """)
+    assert run.returncode == 0, run.stderr

@@ -62,7 +62,7 @@ def test_attentions_backward_counts_as_pytorchs_fused_one():
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
-def test_the_twin_counts_the_same_on_either_path(batch_first):
+def test_the_module_counts_the_same_on_either_path(batch_first):
     layer = nn.MultiheadAttention(16, 2, batch_first=batch_first, device="meta")
     x = torch.empty(5, 3, 16, device="meta")
     assert count(lambda: layer(x, x, x, need_weights=False)) == count(lambda: layer(x, x, x))

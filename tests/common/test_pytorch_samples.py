@@ -1,4 +1,4 @@
-"""PyTorch's own sample inputs, from `op_db` and `module_db`, through our twins of its ops."""
+"""PyTorch's own sample inputs, from `op_db` and `module_db`, through our drop-ins of its ops."""
 
 import functools
 from functools import partial

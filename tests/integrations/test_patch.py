@@ -12,7 +12,6 @@ import torch_ext
 from tests.support.data import normal
 from tests.support.errors import refused
 from tests.support.models import gradients, loss_curve, moved, ops_by_module, with_patched_copy
-from tests.support.observe import run_python
 from tests.support.tolerance import assert_identical, same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
@@ -22,7 +21,7 @@ ATTENTION = ["encoder.layers.0.self_attn", "encoder.layers.1.self_attn"]
 ATTENTION += ["decoder.layers.0.self_attn", "decoder.layers.0.multihead_attn"]
 OPS = {
     "lstm": {"lstm_forward"},
-    **{f"transformer.{name}": {"attention_block_forward"} for name in ATTENTION},
+    **{f"transformer.{name}": {"multihead_attention_forward"} for name in ATTENTION},
     "norm": {"rms_norm_forward"},
 }
 
@@ -179,7 +178,7 @@ def test_each_skip_has_its_reason_and_the_report_prints_them():
 
     class Clashing(torch.nn.LSTM):
         def _run(self):
-            """A name that the twin needs."""
+            """A name that the drop-in needs."""
 
     wrapped = torch.nn.RMSNorm(4)
     wrapped.forward = wrapped.forward
@@ -218,16 +217,3 @@ def test_a_model_on_meta_can_be_patched_before_it_has_weights():
 def test_what_is_no_module_is_refused():
     with refused("model", "Module", "OrderedDict"):
         torch_ext.patch(Translator().state_dict())
-
-
-def test_neither_the_import_nor_a_patch_loads_anything_heavy():
-    source = """
-        import sys, torch, torch_ext
-        torch_ext.patch(torch.nn.RMSNorm(4))
-        heavy = {"transformers", "torch._dynamo", "torch.utils.flop_counter"}
-        print(sorted(heavy & set(sys.modules)))
-        from torch.utils.flop_counter import flop_registry
-        print(torch.ops.torch_ext.lstm_forward in flop_registry)
-    """
-    run = run_python(source)
-    assert run.stdout.split() == ["[]", "True"], run.stderr

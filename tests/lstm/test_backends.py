@@ -111,7 +111,7 @@ def test_a_bfloat16_cell_state_is_not_rounded_at_each_step(device):
         partial(lstm.functional_call, FP32, layers=2, p=0.5, training=False),
         partial(lstm.functional_call, BF16, projection=5, bias=False),
         partial(lstm.functional_call, FP16, layers=2, projection=5),
-        partial(lstm.twin, FP32, (4, 3, 6), (3,), feed=packed, bidirectional=True),
+        partial(lstm.drop_in, FP32, (4, 3, 6), (3,), feed=packed, bidirectional=True),
         partial(host_lengths, FP32, batch=6, layers=2, directions=2),
         partial(host_lengths, BF16, projection=5),
     ],

@@ -1,4 +1,4 @@
-"""nn.LSTM, the twin of torch.nn.LSTM."""
+"""nn.LSTM, the drop-in for torch.nn.LSTM."""
 
 import copy
 
@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from tests.cases.lstm import twin
+from tests.cases.lstm import drop_in
 from tests.support.data import normal
 from tests.support.errors import refused
 from tests.support.tolerance import assert_identical, same_bits
@@ -38,7 +38,7 @@ def test_parameters_and_initialisation(options):
 @pytest.mark.parametrize("state", [False, True])
 @pytest.mark.parametrize("shape", [(3, 3, 6), (4, 6)], ids=["batched", "unbatched"])
 def test_results(device, options, state, shape):
-    twin(torch.float32, shape, shape[1:-1] if state else None, **options).check(device)
+    drop_in(torch.float32, shape, shape[1:-1] if state else None, **options).check(device)
 
 
 @each_option
@@ -50,7 +50,7 @@ def test_packed_sequence(device, options, lengths):
         assert torch.equal(output.batch_sizes, packed.batch_sizes)
         return output.data, pad_packed_sequence(output)[0], state
 
-    twin(torch.float32, (4, 3, 6), (3,), feed=feed, **options).check(device)
+    drop_in(torch.float32, (4, 3, 6), (3,), feed=feed, **options).check(device)
 
 
 @pytest.mark.parametrize("batch_first", [False, True])
@@ -65,18 +65,18 @@ def test_lengths_give_what_packing_gives(device, batch_first):
     def build(feed):
         shape = (3, 4, 6) if batch_first else (4, 3, 6)
         options = {"num_layers": 2, "bidirectional": True, "batch_first": batch_first}
-        return twin(torch.float32, shape, (3,), feed=feed, **options)
+        return drop_in(torch.float32, shape, (3,), feed=feed, **options)
 
     with_lengths = build(lambda layer, input, hx: layer(input, hx, lengths=lengths))
     build(through_packing).but(ours=with_lengths.ours).check(device)
 
 
 def test_backward_works_in_eval_mode(device):
-    twin(torch.float32, (4, 3, 6), training=False, num_layers=2, dropout=0.5).check(device)
+    drop_in(torch.float32, (4, 3, 6), training=False, num_layers=2, dropout=0.5).check(device)
 
 
 def test_training_mode_drops_between_layers(device):
-    twin(torch.float32, (4, 3, 6), num_layers=2, dropout=1.0).check(device)
+    drop_in(torch.float32, (4, 3, 6), num_layers=2, dropout=1.0).check(device)
 
 
 def test_moved_copied_and_replaced_weights_are_used(device):

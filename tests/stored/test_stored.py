@@ -5,9 +5,10 @@ Commit 8c5d610 wrote `v1/`, with torch 2.11.0 and transformers 5.27.1. Never wri
     NAME.pt        a pickled module or patched model, in eval mode
     NAME.pt2       the same, from torch.export.save
     expected.pt    for each name: `inputs`, the first `output`, and `state`, its state_dict
+    every_op*      a program that calls each op, as exported and after run_decompositions()
 """
 
-import pkgutil
+import pickle
 from pathlib import Path
 
 import pytest
@@ -31,6 +32,11 @@ def assert_same_output(module, name):
     torch.testing.assert_close(output, EXPECTED[name]["output"])
     assert seen.calls
     return output
+
+
+def reference_to(module, name):
+    """How pickle stores a function or a class."""
+    return f"ctorch_ext.{module}\n{name}\n.".encode()
 
 
 def unpickled(name):
@@ -59,6 +65,13 @@ def test_an_exported_program_keeps_its_gradients(name):
         torch.testing.assert_close({name: p.grad for name, p in parameters.items()}, expected)
 
 
+@pytest.mark.parametrize("name", ["every_op", "every_op_decomposed"])
+def test_a_program_of_every_op(name):
+    expected = torch.load(V1 / "every_op_expected.pt")
+    module = torch.export.load(V1 / f"{name}.pt2").module()
+    torch.testing.assert_close(module(*expected["inputs"]), expected["output"])
+
+
 @pytest.mark.parametrize(
     ("name", "build"),
     [
@@ -79,9 +92,10 @@ def test_a_state_dict_loads_into_a_new_module(name, build):
 def test_pickles_open_in_a_process_that_has_not_imported_torch_ext():
     pytest.importorskip("transformers", minversion="5.27")
     run = run_python(f"""
-        import torch
+        import pickle, torch
         from torch.utils._pytree import tree_leaves
 
+        pickle.loads({reference_to("functional._swiglu", "swiglu")})
         for name, stored in reversed(torch.load({str(V1 / "expected.pt")!r}).items()):
             module = torch.load({str(V1)!r} + f"/{{name}}.pt", weights_only=False)
             torch.testing.assert_close(tree_leaves(module(*stored["inputs"]))[0], stored["output"])
@@ -107,8 +121,8 @@ def test_a_function_is_where_a_pickle_looks_for_it(module, names):
     """A user's module may hold one as an attribute."""
     public = getattr(torch_ext, module.partition(".")[0])
     for name in names.split():
-        assert pkgutil.resolve_name(f"torch_ext.{module}:{name}") is getattr(public, name)
+        assert pickle.loads(reference_to(module, name)) is getattr(public, name)
 
 
 def test_hifloat8_is_where_a_pickle_looks_for_it():
-    assert pkgutil.resolve_name("torch_ext._code_formats:_Format")(290) is torch_ext.hifloat8
+    assert pickle.loads(reference_to("_code_formats", "_Format"))(290) is torch_ext.hifloat8

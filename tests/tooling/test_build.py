@@ -139,6 +139,7 @@ def test_the_newest_torch_gets_a_copy_of_the_working_tree(echoing_checkout):
     (copy / "deleted.py").touch()
     (checkout / ".gitignore").write_text("/.venv/\n/build/\n*.so\n")
     (checkout / "_C.so").touch()
+    (checkout / "requirements.txt").write_text("torch==2.11.0\n")
     subprocess.run(["git", "init", "--quiet"], cwd=checkout, check=True)
     # In place of pip and the build: the copy's own Makefile shows what it was given.
     with open(checkout / "Makefile", "a") as makefile:
@@ -148,7 +149,7 @@ def test_the_newest_torch_gets_a_copy_of_the_working_tree(echoing_checkout):
     assert json.loads(printed)[-2:] == ["-k", "a $b"]
     assert (copy / "given").read_text() == "0 1\n"
     assert "torch" in (copy / "requirements.txt").read_text().splitlines()
-    assert "torch" not in (checkout / "requirements.txt").read_text().splitlines()
+    assert (checkout / "requirements.txt").read_text() == "torch==2.11.0\n"
     assert not any(path.exists() for path in (copy / "deleted.py", copy / "_C.so"))
 
 

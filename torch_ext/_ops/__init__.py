@@ -1,9 +1,10 @@
-"""What Python knows of each family of ops, behind the public names of `functional` and `nn`.
+"""All that Python knows of each family of ops. `torch_ext.functional` gives the public names.
 
-A family is one module, or a package of these:
+A family is one module, or a package with these:
 
-    autograd    its autograd Functions, registered as differentiable ops
-    backends    the facts of a call, PyTorch's backends, and the table that chooses from them
+    function    the public function: from what people pass, to a call on the chosen backend
+    autograd    the autograd Functions around our kernels, registered as differentiable ops
+    backends    the facts of a call, PyTorch's backends, and the table that chooses among them
     library     gathers those facts, and translates a call to PyTorch's function
     flops       what FlopCounterMode counts
 """

@@ -1,3 +1,5 @@
+"""RMSNorm, its quantised backward passes, and dequantisation."""
+
 from collections.abc import Sequence
 
 import torch
@@ -18,7 +20,9 @@ from torch_ext._ops.common.autograd import Context, Gradients, define_function, 
 _AUTOCASTS_TO_FP32 = {
     device
     for device in ("cpu", "cuda")
-    if torch._C._dispatch_has_kernel_for_dispatch_key("aten::rms_norm", f"Autocast{device.upper()}")
+    if torch.ops.aten.rms_norm.default.has_kernel_for_dispatch_key(
+        getattr(torch.DispatchKey, f"Autocast{device.upper()}")
+    )
 }
 
 _forward = ops.rms_norm_forward.default  # Looked up once: a tiny call would notice.

@@ -1,3 +1,5 @@
+"""Masked softmax with dropout."""
+
 import torch
 from torch import Tensor
 
@@ -23,22 +25,29 @@ _forward = ops.softmax_dropout_forward.default  # Looked up once: a tiny call wo
 class _SoftmaxDropout(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Context, scores: Tensor, mask: Tensor | None, key: Tensor | None, *options: object
+        ctx: Context,
+        scores: Tensor,
+        mask: Tensor | None,
+        seed: Tensor | None,
+        p: float,
+        scale: float,
+        is_causal: bool,
     ) -> Tensor:
-        results: list[Tensor] = _forward(scores, mask, key, *options)
+        results: list[Tensor] = _forward(scores, mask, seed, p, scale, is_causal)
         out, stats = results
-        ctx.save_for_backward(stats, scores, mask, key)
-        ctx.options = options
+        ctx.save_for_backward(stats, scores, mask, seed)
+        ctx.p, ctx.scale, ctx.is_causal = p, scale, is_causal
         return out
 
     @staticmethod
     @final_derivative("softmax_dropout")
     def backward(ctx: Context, grad_out: Tensor) -> Gradients:
-        wanted = (True, *ctx.needs_input_grad[1:])
+        stats, scores, mask, seed = ctx.saved_tensors
+        _, wants_mask_grad, *others = ctx.needs_input_grad
         gradients = ops.softmax_dropout_backward.default(
-            grad_out, *ctx.saved_tensors, *ctx.options, wanted[1]
+            grad_out, stats, scores, mask, seed, ctx.p, ctx.scale, ctx.is_causal, wants_mask_grad
         )
-        return scatter(gradients, wanted)
+        return scatter(gradients, (True, wants_mask_grad, *others))
 
 
 _softmax_dropout = define_function(
@@ -65,6 +74,6 @@ def softmax_dropout(
     check_tensors("softmax_dropout", scores=scores)
     check_optional_tensors("softmax_dropout", mask=mask)
     scale, p = as_scale("softmax_dropout", scale), as_float(p)
-    key = dropout_seeds(scores, p, training)
-    out: Tensor = _softmax_dropout(scores, mask, key, p, scale, is_causal)
+    seed = dropout_seeds(scores, p, training)
+    out: Tensor = _softmax_dropout(scores, mask, seed, p, scale, is_causal)
     return out

@@ -1,3 +1,5 @@
+"""SwiGLU, of two tensors or of the halves of one."""
+
 import torch
 from torch import Tensor
 

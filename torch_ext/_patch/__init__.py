@@ -8,9 +8,10 @@ import torch
 from torch.nn import Module
 
 from torch_ext import nn
-from torch_ext._patch.classes import Verdicts, adopt, is_from_transformers
+from torch_ext._ops.lstm.dynamo import allow_tracing
+from torch_ext._patch.classes import SkipReasons, is_from_transformers, swap_class
 
-_TWINS: dict[type[Module], type[Module]] = {
+_DROP_INS: dict[type[Module], type[Module]] = {
     torch.nn.MultiheadAttention: nn.MultiheadAttention,
     torch.nn.LSTM: nn.LSTM,
     torch.nn.RMSNorm: nn.RMSNorm,
@@ -45,17 +46,19 @@ def patch(model: Module) -> Report:
     """
     if not isinstance(model, Module):
         raise TypeError(f"patch: model must be a torch.nn.Module, but is {type(model).__name__}")
-    verdicts: Verdicts = {}
+    reasons: SkipReasons = {}
     for module in model.modules():
-        for original, twin in _TWINS.items():
+        for original, drop_in in _DROP_INS.items():
             if isinstance(module, original):
-                verdicts[id(module)] = adopt(module, twin, original)
+                reasons[id(module)] = swap_class(module, drop_in, original)
+    if any(isinstance(module, nn.LSTM) for module in model.modules()):
+        allow_tracing(nn.LSTM)
     if any(map(is_from_transformers, model.modules())):
         from torch_ext._patch import huggingface  # transformers is optional
 
-        verdicts = huggingface.patch(model) | verdicts
+        reasons = huggingface.patch(model) | reasons
 
-    named = {name: verdicts[id(m)] for name, m in model.named_modules() if id(m) in verdicts}
+    named = {name: reasons[id(m)] for name, m in model.named_modules() if id(m) in reasons}
     return Report(
         [name for name, reason in named.items() if reason is None],
         {name: reason for name, reason in named.items() if reason is not None},

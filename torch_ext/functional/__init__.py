@@ -27,3 +27,7 @@ __all__ = [
     "swiglu",
     "swiglu_packed",
 ]
+
+# A pickle names a function by its module, which should be the public one.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

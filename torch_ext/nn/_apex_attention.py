@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from torch_ext._ops.attention.autograd import BlockInputs
+from torch_ext._ops.attention.autograd import BlockInputs, BlockOptions
 from torch_ext._ops.attention.block import attention_block
 from torch_ext._ops.common.arguments import check_optional_tensors, check_tensors
 
@@ -107,27 +107,27 @@ class _ApexAttention(torch.nn.Module):
             )
         if attn_mask is not None and attn_mask.is_floating_point():
             raise TypeError(f"{op}: attn_mask must be bool or uint8, but is {attn_mask.dtype}")
+        gamma, beta = self._norm_weights()
         inputs = BlockInputs(
-            query,
-            *self._in_projections(key),
-            self.out_proj_weight,
-            self.out_proj_bias,
-            *self._norm_weights(),
-            key_padding_mask,
-            attn_mask,
+            input=query,
+            **self._in_projections(key),
+            out_weight=self.out_proj_weight,
+            out_bias=self.out_proj_bias,
+            gamma=gamma,
+            beta=beta,
+            padding_mask=key_padding_mask,
+            time_mask=attn_mask,
         )
+        options = BlockOptions(op, self.num_heads, self.dropout, scale=self.scaling)
         training = self.training if is_training is None else bool(is_training)
-        out = attention_block(
-            op, inputs, self.num_heads, self.dropout, training, scale=self.scaling
-        )
-        return out, None
+        return attention_block(inputs, options, training), None
 
     def extra_repr(self) -> str:
         names = ("embed_dim", "num_heads", "dropout", "bias", "include_norm_add")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _in_projections(self, key: Tensor | None) -> tuple[Any, Any, Any, Any, Any]:
-        """The block's memory, and the weight and bias for its input and for its memory."""
+    def _in_projections(self, key: Tensor | None) -> dict[str, Any]:
+        """The fields of `BlockInputs` for the projections to Q, K and V."""
         raise NotImplementedError
 
     def _norm_weights(self) -> tuple[Tensor | None, Tensor | None]:
@@ -180,10 +180,13 @@ class SelfMultiheadAttn(_ApexAttention):
         )
         self.separate_qkv_params, self.mask_additive = separate_qkv_params, mask_additive
 
-    def _in_projections(self, key: Tensor | None) -> tuple[Any, Any, Any, Any, Any]:
+    def _in_projections(self, key: Tensor | None) -> dict[str, Any]:
         if not self.separate_qkv_params:
-            return None, self.in_proj_weight, self.in_proj_bias, None, None
-        return None, self._pack("weight"), self._pack("bias") if self.bias else None, None, None
+            return {"in_weight": self.in_proj_weight, "in_bias": self.in_proj_bias}
+        return {
+            "in_weight": self._pack("weight"),
+            "in_bias": self._pack("bias") if self.bias else None,
+        }
 
     def _pack(self, kind: str) -> Tensor:
         parts = [
@@ -225,12 +228,12 @@ class EncdecMultiheadAttn(_ApexAttention):
             dtype=dtype,
         )
 
-    def _in_projections(self, key: Tensor | None) -> tuple[Any, Any, Any, Any, Any]:
+    def _in_projections(self, key: Tensor | None) -> dict[str, Any]:
         check_tensors(type(self).__name__, key=key)
-        return (
-            key,
-            self.in_proj_weight_q,
-            self.in_proj_bias_q,
-            self.in_proj_weight_kv,
-            self.in_proj_bias_kv,
-        )
+        return {
+            "in_weight": self.in_proj_weight_q,
+            "in_bias": self.in_proj_bias_q,
+            "memory": key,
+            "memory_weight": self.in_proj_weight_kv,
+            "memory_bias": self.in_proj_bias_kv,
+        }

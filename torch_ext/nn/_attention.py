@@ -1,11 +1,12 @@
-"""The twin of torch.nn.MultiheadAttention."""
+"""A drop-in for torch.nn.MultiheadAttention."""
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
-from torch_ext._ops.attention.autograd import BlockInputs
+from torch_ext._ops.attention.autograd import BlockInputs, BlockOptions
 from torch_ext._ops.attention.block import attention_block
+from torch_ext._ops.attention.projections import Projection, project_heads, project_output
 from torch_ext._ops.common.arguments import check_optional_tensors, check_tensors
 from torch_ext._ops.common.autocast import autocast_type, widen_mask
 from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
@@ -39,7 +40,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             return super().forward(query, key, value, key_padding_mask, *options)
         self._check_shapes(query, key, value, key_padding_mask, attn_mask)
         if is_causal and attn_mask is not None:
-            # The hint stands in for the mask just where it does in PyTorch.
+            # As in PyTorch, attn_mask is ignored unless there is padding or weights are wanted.
             is_causal = key_padding_mask is None and not need_weights
             attn_mask = None if is_causal else attn_mask
 
@@ -58,8 +59,9 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         else:
             heads = self._project_heads(query, key, value, is_self, batch_first)
             context, weights = self._attend_heads(*heads, need_weights, *masks)
-            context = context.transpose(1, 2) if batch_first else context.permute(2, 0, 1, 3)
-            out = linear(context.flatten(2), self.out_proj.weight, self.out_proj.bias)
+            out = project_output(
+                context, self.out_proj.weight, self.out_proj.bias, is_batch_first=batch_first
+            )
         if weights is not None and average_attn_weights:
             weights = weights.mean(dim=1)
         if is_batched:
@@ -83,27 +85,26 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
             if bias is not None:
                 bias, memory_bias = bias.split(rows)
         inputs = BlockInputs(
-            query,
-            memory,
-            weight,
-            bias,
-            memory_weight,
-            memory_bias,
-            self.out_proj.weight,
-            self.out_proj.bias,
+            input=query,
+            in_weight=weight,
+            in_bias=bias,
+            memory=memory,
+            memory_weight=memory_weight,
+            memory_bias=memory_bias,
+            out_weight=self.out_proj.weight,
+            out_bias=self.out_proj.bias,
             padding_mask=padding,
             time_mask=mask,
         )
-        return attention_block(
+        options = BlockOptions(
             _OP,
-            inputs,
             self.num_heads,
             self.dropout,
-            self.training,
-            is_causal=is_causal,
+            is_causal=bool(is_causal),
             is_interleaved=False,
             is_batch_first=batch_first,
         )
+        return attention_block(inputs, options, self.training)
 
     def _project_heads(
         self, query: Tensor, key: Tensor, value: Tensor, is_self: bool, batch_first: bool
@@ -111,22 +112,21 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         """Q, K and V as `[batch, heads, length, head size]`, with the extra keys at the end."""
         weight, bias = self.in_proj_weight, self.in_proj_bias
         if is_self and self._qkv_same_embed_dim:
-            projected = list(linear(query, weight, bias).chunk(3, dim=-1))
+            projections = [Projection(query, weight, bias, parts=3)]
         else:
             separate = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)
             matrices = weight.chunk(3) if self._qkv_same_embed_dim else separate
             biases = (None, None, None) if bias is None else bias.chunk(3)
             sources = zip((query, key, value), matrices, biases, strict=True)
-            projected = [linear(*source) for source in sources]
+            projections = [Projection(*source, parts=1) for source in sources]
+        q, k, v = project_heads(projections, self.num_heads, is_batch_first=batch_first)
 
-        def split(tensor: Tensor, extra: Tensor | None) -> Tensor:
-            tensor = tensor if batch_first else tensor.transpose(0, 1)
-            if extra is not None:
-                extra = extra.to(tensor.dtype).expand(tensor.shape[0], 1, -1)
-                tensor = torch.cat([tensor, extra], dim=1)
-            return torch.unflatten(tensor, 2, (self.num_heads, self.head_dim)).transpose(1, 2)
+        def append(tensor: Tensor, extra: Tensor) -> Tensor:
+            by_head = extra.to(tensor.dtype).view(self.num_heads, 1, self.head_dim)
+            return torch.cat([tensor, by_head.expand(tensor.shape[0], -1, -1, -1)], dim=2)
 
-        q, k, v = map(split, projected, (None, self.bias_k, self.bias_v))
+        if self.bias_k is not None and self.bias_v is not None:
+            k, v = append(k, self.bias_k), append(v, self.bias_v)
         if self.add_zero_attn:
             k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
         return q, k, v

@@ -8,11 +8,16 @@ from torch.nn.utils.rnn import PackedSequence
 from torch_ext._ops.common.arguments import Indices, as_indices, check_tensors
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
+from torch_ext._ops.lstm.dynamo import allow_tracing
 from torch_ext._ops.lstm.function import State, check_state, lstm, packed_lstm
 
 
 class LSTM(torch.nn.LSTM):
     """`torch.nn.LSTM` that also takes `lengths`, so that a padded batch needs no packing."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "LSTM":
+        allow_tracing(LSTM)  # Not in __init__, which unpickling does not call.
+        return super().__new__(cls)
 
     def forward(
         self,

@@ -3,9 +3,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/sum.h>
 
-#include "ops/common/data.h"
 #include "ops/common/gemm.h"
-#include "ops/common/registry.h"
 #include "ops/norm/norm.h"
 #include "params/attention.h"
 
@@ -200,8 +198,8 @@ BlockTensors AttentionBlock::allocate_gradients(std::bitset<kBlockInputs> wanted
     if (!wanted[i]) continue;
     const bool is_bias = i == kInBias || i == kMemoryBias || i == kOutBias;
     const Tensor& like = inputs_[is_bias ? i - 1 : i];
-    call_.check(like.defined(), "wanted must name only inputs that are present, but its bit ", i,
-                " is set and that input is None");
+    call_.check(like.defined(), "wanted must name only inputs that are present, but ",
+                kBlockInputNames[i], " is None");
     gradients[i] =
         call_.empty(like.sym_sizes().slice(0, is_bias ? 1 : like.dim()), like.scalar_type());
   }
@@ -273,153 +271,6 @@ BlockTensors AttentionBlock::backward(const BlockState& state, const Tensor& gra
     if (wanted[kBeta]) grads[kBeta].copy_(norm.dbeta);
   }
   return grads;
-}
-
-namespace {
-
-using OptionalTensors = c10::List<OptionalTensor>;
-
-constexpr BlockNames kModuleNames{"query",
-                                  "key",
-                                  "in_proj_weight",
-                                  "in_proj_bias",
-                                  "in_proj_weight_kv",
-                                  "in_proj_bias_kv",
-                                  "out_proj_weight",
-                                  "out_proj_bias",
-                                  "the norm's weight",
-                                  "the norm's bias",
-                                  "key_padding_mask",
-                                  "attn_mask"};
-
-constexpr std::array kSaved{&BlockState::normed,
-                            &BlockState::mean,
-                            &BlockState::rstd,
-                            &BlockState::projected,
-                            &BlockState::projected_memory,
-                            &BlockState::context,
-                            &BlockState::stats,
-                            &BlockState::remainder};
-
-// A block as the modules call it. `op` is the module's name, for messages.
-class ModuleCall {
- public:
-  ModuleCall(std::string_view op, const OptionalTensors& inputs, const OptionalTensor& keys,
-             double p, BlockOptions options)
-      : op_(op),
-        first_(options.has_own_residual_type ? kInWeight : kInput),
-        inputs_(unpack(inputs)),
-        call(op_.c_str(), kModuleNames[first_], inputs_[first_]),
-        block(call, inputs_, kModuleNames, with_dropout(std::move(options), keys, p)) {}
-
- private:
-  // The dispatcher fills in ZeroTensors, but not those in a list of optional tensors.
-  BlockTensors unpack(const OptionalTensors& inputs) const {
-    TORCH_CHECK(inputs.size() == kBlockInputs, op_, ": inputs must have ", int{kBlockInputs},
-                " entries, but has ", inputs.size());
-    BlockTensors tensors;
-    for (int i = 0; i < kBlockInputs; ++i) tensors[i] = materialised(or_undefined(inputs.get(i)));
-    return tensors;
-  }
-
-  BlockOptions with_dropout(BlockOptions options, const OptionalTensor& keys, double p) const {
-    options.dropout = check_dropout(call, "dropout", p, or_undefined(keys), 2);
-    return options;
-  }
-
-  std::string op_;
-  BlockInput first_;
-  BlockTensors inputs_;
-
- public:
-  Call call;
-  AttentionBlock block;
-};
-
-// The output, and then what backward needs.
-std::vector<Tensor> attention_block_forward(const OptionalTensors& inputs,
-                                            const OptionalTensor& keys, std::string_view op,
-                                            int64_t heads, double p, std::optional<double> scale,
-                                            bool is_causal, bool is_interleaved,
-                                            bool is_batch_first, bool has_own_residual_type,
-                                            bool keeps_remainder) {
-  const ModuleCall module(op, inputs, keys, p,
-                          {heads,
-                           {},
-                           scale,
-                           is_causal,
-                           is_interleaved,
-                           is_batch_first,
-                           has_own_residual_type,
-                           keeps_remainder});
-  const BlockState state = module.block.allocate_state(module.call.device);
-  std::vector results{module.block.forward(state)};
-  for (const auto member : kSaved) {
-    if ((state.*member).defined()) results.push_back(state.*member);
-  }
-  return results;
-}
-
-// The gradients that are wanted, in order.
-std::vector<Tensor> attention_block_backward(const Tensor& grad_out, at::TensorList saved,
-                                             int64_t wanted, const OptionalTensors& inputs,
-                                             const OptionalTensor& keys, std::string_view op,
-                                             int64_t heads, double p, std::optional<double> scale,
-                                             bool is_causal, bool is_interleaved,
-                                             bool is_batch_first, bool has_own_residual_type,
-                                             bool keeps_remainder) {
-  const ModuleCall module(op, inputs, keys, p,
-                          {heads,
-                           {},
-                           scale,
-                           is_causal,
-                           is_interleaved,
-                           is_batch_first,
-                           has_own_residual_type,
-                           keeps_remainder});
-  const Tensor input = *inputs.get(kInput);
-  module.call.check_type("grad_out", grad_out, input.scalar_type());
-  module.call.check_sizes("grad_out", grad_out, input.sym_sizes(), "that of query");
-
-  BlockState state = module.block.allocate_state(at::kMeta);
-  size_t next = 0;
-  for (const auto member : kSaved) {
-    Tensor& slot = state.*member;
-    if (!slot.defined()) continue;
-    module.call.check(next < saved.size(), "saved must hold all that forward gave, but holds only ",
-                      saved.size(), " tensors");
-    const Tensor& given = saved[next++];
-    module.call.check_type("saved", given, slot.scalar_type());
-    module.call.check_sizes("saved", given, slot.sym_sizes(), "as forward gave it");
-    slot = given.contiguous();
-  }
-
-  std::vector<Tensor> results;
-  for (const Tensor& grad : module.block.backward(state, grad_out, wanted)) {
-    if (grad.defined()) results.push_back(grad);
-  }
-  return results;
-}
-
-}  // namespace
-
-void check_attention_block(const std::string& op, const std::vector<OptionalTensor>& inputs,
-                           int64_t heads, double p, bool is_interleaved, bool is_batch_first,
-                           bool has_own_residual_type) {
-  ModuleCall(op, OptionalTensors(inputs), {}, p,
-             {heads, {}, {}, false, is_interleaved, is_batch_first, has_own_residual_type});
-}
-
-TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
-  const std::string arguments =
-      "Tensor?[] inputs, Tensor? keys, str op, int heads, float p, float? scale, bool is_causal, "
-      "bool is_interleaved, bool is_batch_first, bool has_own_residual_type, bool "
-      "keeps_remainder=False";
-  define<attention_block_forward>(library,
-                                  "attention_block_forward(" + arguments + ") -> Tensor[]");
-  define<attention_block_backward>(
-      library, "attention_block_backward(Tensor grad_out, Tensor[] saved, int wanted, " +
-                   arguments + ") -> Tensor[]");
 }
 
 }  // namespace torch_ext

@@ -9,7 +9,8 @@
 
 namespace torch_ext {
 
-// Self-attention has no memory, and kInWeight projects to Q, K and V. Otherwise it projects to Q.
+// Cross-attention takes K and V from the memory, an encoder's output, and kInWeight projects the
+// input to Q. Self-attention has no memory, and kInWeight projects the input to all three.
 // Biases and masks are optional; gamma and beta ask for the norm and the residual.
 enum BlockInput {
   kInput,
@@ -30,6 +31,11 @@ enum BlockInput {
 using BlockTensors = std::array<Tensor, kBlockInputs>;
 using BlockNames = std::array<const char*, kBlockInputs>;
 
+// As the ops' schemas and Python know them.
+constexpr BlockNames kBlockInputNames{"input",         "memory",      "in_weight",    "in_bias",
+                                      "memory_weight", "memory_bias", "out_weight",   "out_bias",
+                                      "gamma",         "beta",        "padding_mask", "time_mask"};
+
 struct BlockOptions {
   int64_t heads;
   DropoutSource dropout;        // one use for the probabilities, and one for the residual
@@ -38,7 +44,7 @@ struct BlockOptions {
   bool is_interleaved = true;  // packed rows are [heads, 3, size], not [3, heads, size]
   bool is_batch_first = false;
   bool has_own_residual_type = false;  // as under autocast: the input and output need not be cast
-  bool keeps_remainder = false;        // of the context: see Attention
+  bool keeps_remainder = false;        // of attention's output: see Attention::remainder
 };
 
 // What forward leaves for backward. Activations are laid out as the input is.
@@ -57,7 +63,7 @@ class AttentionBlock {
 
   SymInt batch, queries, keys, width;
 
-  // On the device meta, this tells what to expect of a state that comes back.
+  // Backward calls this on the device meta, for the sizes and types that a saved state must have.
   BlockState allocate_state(c10::Device device) const;
   Tensor forward(const BlockState& state) const;
   // A bias need not be among the inputs for its gradient to be wanted.
@@ -81,8 +87,7 @@ class AttentionBlock {
 };
 
 // Throws if the module named `op` would refuse these arguments.
-void check_attention_block(const std::string& op, const std::vector<OptionalTensor>& inputs,
-                           int64_t heads, double p, bool is_interleaved, bool is_batch_first,
-                           bool has_own_residual_type);
+void check_attention_block(const std::string& op, const BlockTensors& inputs, double p,
+                           const BlockOptions& options);
 
 }  // namespace torch_ext

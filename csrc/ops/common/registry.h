@@ -11,17 +11,23 @@ namespace torch_ext {
 
 // One function serves every device and meta. Gradients are the Python layer's business: an op that
 // is differentiated on its own raises an error.
+inline void define(torch::Library& library, const std::string& schema, torch::CppFunction kernel,
+                   const std::vector<at::Tag>& tags = {at::Tag::pt2_compliant_tag}) {
+  const std::string name = schema.substr(0, schema.find('('));
+  library.def(schema.c_str(), tags);
+  library.impl(name.c_str(),
+               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, std::move(kernel)));
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
+                                             torch::autograd::autogradNotImplementedFallback()));
+}
+
+// The same, for a function whose parameters are the op's.
 template <auto kFunction>
 void define(torch::Library& library, const std::string& schema,
             const std::vector<at::Tag>& tags = {at::Tag::pt2_compliant_tag}) {
   using Function =
       c10::CompileTimeFunctionPointer<std::remove_pointer_t<decltype(kFunction)>, kFunction>;
-  const std::string name = schema.substr(0, schema.find('('));
-  library.def(schema.c_str(), tags);
-  library.impl(name.c_str(),
-               torch::dispatch(c10::DispatchKey::CompositeExplicitAutograd, Function()));
-  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Autograd,
-                                             torch::autograd::autogradNotImplementedFallback()));
+  define(library, schema, torch::CppFunction(Function()), tags);
 }
 
 // For an op that reads lengths or ends on the host in some calls. Those calls use the overload

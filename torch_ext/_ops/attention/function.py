@@ -1,3 +1,5 @@
+"""`scaled_dot_product_attention`: from its arguments to a call on the chosen backend."""
+
 import math
 import sys
 from typing import Any
@@ -8,6 +10,7 @@ from torch import Tensor
 from torch_ext._extension import bindings
 from torch_ext._ops.attention.autograd import attention_op
 from torch_ext._ops.attention.backends import Causal
+from torch_ext._ops.attention.broadcast import batch_shape, fold, fold_mask, heads_of
 from torch_ext._ops.attention.library import (
     attend_in_pytorch,
     describe_attention,
@@ -22,7 +25,7 @@ from torch_ext._ops.common.arguments import (
 )
 from torch_ext._ops.common.autocast import autocast_type, cast, widen_mask
 from torch_ext._ops.common.autograd import needs_grad
-from torch_ext._ops.common.backends import gpu_of, may_leave
+from torch_ext._ops.common.backends import gpu_of, may_use_pytorch
 from torch_ext._ops.common.errors import ShapeError
 
 _OP = "scaled_dot_product_attention"
@@ -73,18 +76,29 @@ def scaled_dot_product_attention(
     if is_folded and (q[1] == k[1] or (enable_gqa and k[1] > 0 and q[1] % k[1] == 0)):
         batch = folded = (q[0], q[1])
     else:
-        batch = _batch_shape(query, key, value, enable_gqa)
+        batch = batch_shape(query, key, value, enable_gqa)
         if padding is not None and len(batch) > 2 and padding.dim() == 2:
             padding = padding.repeat_interleave(math.prod(batch[1:-1]), dim=0)
         # With one leading dimension, that is the batch, unless it is asked to hold groups of heads.
         folded = (*batch, 1) if len(batch) == 1 and not enable_gqa else batch
         heads = folded[-1] if folded else 1
-        key_heads = _heads(key) if _heads(key) == _heads(value) else heads
-        query = _fold(query, batch, folded, heads)
-        key, value = _fold(key, batch, folded, key_heads), _fold(value, batch, folded, key_heads)
+        key_heads = heads_of(key) if heads_of(key) == heads_of(value) else heads
+        query = fold(query, batch, folded, heads)
+        key, value = fold(key, batch, folded, key_heads), fold(value, batch, folded, key_heads)
     if mask is not None:
-        mask = _fold_mask(mask, batch, folded, (q[-2], k[-2]))
-    out = _attend(query, key, value, mask, padding, dropout_p, scale, causal, causal_bias, dtype)
+        mask = fold_mask(mask, batch, folded, (q[-2], k[-2]))
+    out = _attend(
+        query,
+        key,
+        value,
+        mask,
+        padding,
+        p=dropout_p,
+        scale=scale,
+        causal=causal,
+        causal_bias=causal_bias,
+        autocast=dtype,
+    )
     return out if len(batch) == 2 else out.reshape(*batch, *out.shape[2:])
 
 
@@ -94,6 +108,7 @@ def _attend(
     value: Tensor,
     mask: Tensor | None,
     padding: Tensor | None,
+    *,
     p: float,
     scale: float | None,
     causal: int,
@@ -103,7 +118,7 @@ def _attend(
     """On the backend that is chosen. All but `padding` have 4 dimensions."""
     tensors = (query, key, value, mask, padding)
     gpu = gpu_of(_OP, query.device)
-    if gpu is not None and may_leave(*tensors) and (padding is None or padding.dim() == 2):
+    if gpu is not None and may_use_pytorch(*tensors) and (padding is None or padding.dim() == 2):
         call = describe_attention(
             gpu,
             query.dtype,
@@ -123,8 +138,8 @@ def _attend(
             else:
                 bindings.check_attention(*tensors, p)
             return attend_in_pytorch(call, *tensors, p=p, scale=scale, causal_bias=causal_bias)
-    keys = dropout_seeds(query, p, training=True)
-    out: Tensor = attention_op(*tensors, keys, p, scale, int(causal))
+    seed = dropout_seeds(query, p, training=True)
+    out: Tensor = attention_op(*tensors, seed, p, scale, int(causal))
     return out
 
 
@@ -142,68 +157,7 @@ def _split_causal(
             f"{_OP}: a causal attn_mask must be made for {queries} queries and {keys} keys, "
             f"but was made for {causal.seq_len_q} and {causal.seq_len_kv}"
         )
-    # Of two causal masks, the one that hides more is the whole story.
+    # With is_causal too, only the rule that hides more keys counts.
     is_lower = causal.variant == bias.CausalVariant.LOWER_RIGHT
     wins = is_lower and (not is_causal or keys < queries)
     return None, Causal.LOWER_RIGHT if wins else Causal.UPPER_LEFT
-
-
-def _heads(tensor: Tensor) -> int:
-    return tensor.shape[-3] if tensor.dim() > 2 else 1
-
-
-def _batch_shape(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> tuple[int, ...]:
-    """The result's leading dimensions, of which the last counts heads."""
-    shapes = [query.shape[:-2], key.shape[:-2], value.shape[:-2]]
-    if shapes[0] == shapes[1] == shapes[2]:
-        return tuple(shapes[0])
-    for i, (name, tensor) in enumerate((("key", key), ("value", value)), start=1):
-        if enable_gqa and shapes[i]:
-            if _heads(tensor) == 0 or _heads(query) % _heads(tensor) != 0:
-                raise ShapeError(
-                    f"{_OP}: the heads of {name} must divide the {_heads(query)} of query, "
-                    f"but there are {_heads(tensor)}"
-                )
-            shapes[i] = shapes[i][:-1] + torch.Size([1])
-    try:
-        return tuple(torch.broadcast_shapes(*shapes))
-    except RuntimeError:
-        raise ShapeError(
-            f"{_OP}: the leading dimensions of query, key and value must broadcast, but their "
-            f"shapes are {list(query.shape)}, {list(key.shape)} and {list(value.shape)}. "
-            "For fewer key heads than query heads, pass enable_gqa=True."
-        ) from None
-
-
-def _fold(tensor: Tensor, batch: tuple[int, ...], folded: tuple[int, ...], heads: int) -> Tensor:
-    """As `[batch, heads, length, size]`."""
-    if folded is not batch:
-        return tensor.expand(*batch, -1, -1).unsqueeze(1)
-    if len(batch) == 2 and tensor.shape[:-2] == (batch[0], heads):
-        return tensor
-    if _heads(tensor) not in (1, heads):
-        tensor = tensor.repeat_interleave(heads // _heads(tensor), dim=-3)
-    rest = (heads, *tensor.shape[-2:])
-    return tensor.expand(*batch[:-1], *rest).reshape(math.prod(batch[:-1]), *rest)
-
-
-def _fold_mask(
-    mask: Tensor, batch: tuple[int, ...], folded: tuple[int, ...], lengths: tuple[int, int]
-) -> Tensor:
-    """With 4 dimensions, of which those that broadcast stay 1 where they can."""
-    scores = (*batch, *lengths)
-    pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
-    if mask.dim() > len(scores) or any(size not in (1, full) for size, full in pairs):
-        raise ShapeError(
-            f"{_OP}: attn_mask must broadcast to the scores' shape {list(scores)}, "
-            f"but has shape {list(mask.shape)}"
-        )
-    if len(batch) == 2 and mask.dim() == 4:
-        return mask
-    mask = mask[(None,) * (max(len(scores), 3) - mask.dim())]
-    if folded is not batch:
-        return mask.unsqueeze(1)
-    rest = mask.shape[-3:]
-    if math.prod(mask.shape[:-3]) == 1:
-        return mask.reshape(1, *rest)
-    return mask.expand(*batch[:-1], *rest).reshape(math.prod(batch[:-1]), *rest)

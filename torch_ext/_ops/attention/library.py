@@ -18,12 +18,11 @@ from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import (
     OURS,
     Gpu,
-    as_constants,
     compiler_redraws_dropout,
     gpu_of,
-    may_leave,
-    untraced,
+    may_use_pytorch,
 )
+from torch_ext._ops.common.compiler import untraced
 
 # PyTorch's kernels scale the -inf of a causal mask too, in fp32.
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
@@ -51,7 +50,7 @@ def describe_attention(
         is_square = torch.fx.experimental.symbolic_shapes.statically_known_true(is_square)
     if causal == Causal.LOWER_RIGHT and (queries == 1 or is_square):
         causal = Causal.NONE if queries == 1 else Causal.UPPER_LEFT
-    call = AttentionCall(
+    return AttentionCall(
         gpu=gpu,
         dtype=dtype,
         head_size=head_size,
@@ -75,7 +74,6 @@ def describe_attention(
         is_block=is_block,
         switches=Switches(*_switches()),
     )
-    return as_constants(call) if is_compiling else call
 
 
 def _describe_mask(mask: Tensor, batch: int, keys: int, is_padding: bool) -> Mask:
@@ -112,7 +110,7 @@ def prefers_a_dense_mask(query: Tensor, value: Tensor, padding: Tensor) -> bool:
     A caller that has no promise on memory to keep can then merge the two into one mask.
     """
     gpu = gpu_of("scaled_dot_product_attention", query.device)
-    if gpu is None or not may_leave(query, value, padding):
+    if gpu is None or not may_use_pytorch(query, value, padding):
         return False
     autocast = autocast_type(query)
     call = describe_attention(

@@ -7,6 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from torch_ext._ops.common.compiler import PLAIN_TYPES, save_dropout_seeds
+
 Context = Any  # a Function's ctx, which takes any attribute
 Gradients = tuple[Tensor | None, ...]
 
@@ -16,7 +18,13 @@ _library = torch.library.Library("torch_ext", "FRAGMENT")
 def define_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """Registers a differentiable op. Its body is a Function's `apply`, which export keeps whole."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, function, "CompositeImplicitAutograd")
+
+    def run(*arguments: object) -> Any:
+        if type(arguments[0]) not in PLAIN_TYPES:
+            save_dropout_seeds()
+        return function(*arguments)
+
+    _library.impl(name, run, "CompositeImplicitAutograd")
     op: Callable[..., Any] = getattr(torch.ops.torch_ext, name).default
     return op
 

@@ -6,15 +6,14 @@ import sys
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum
-from types import ModuleType
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from torch_ext._extension import bindings
 from torch_ext._kernels import current_mode
-from torch_ext._late_imports import when_imported
+from torch_ext._ops.common.compiler import PLAIN_TYPES, untraced
 
 
 class Facts(Hashable, Protocol):
@@ -28,7 +27,6 @@ class Facts(Hashable, Protocol):
 
 
 Call = TypeVar("Call", bound=Facts)
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 OURS = "our kernels"  # They take every call. C++ then picks the tensor cores or the general path.
 
@@ -92,7 +90,7 @@ class Table(Generic[Call]):
         return backend != OURS
 
 
-def may_leave(*tensors: Tensor | None) -> bool:
+def may_use_pytorch(*tensors: Tensor | None) -> bool:
     """Whether a call on these tensors may go to PyTorch at all.
 
     What is exported or traced keeps our ops, since it may run on another device.
@@ -100,39 +98,9 @@ def may_leave(*tensors: Tensor | None) -> bool:
     if current_mode() != "auto":
         return False
     for tensor in tensors:
-        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
             return False
     return not _is_recorded()
-
-
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
-_untraced: list[Callable[..., Any]] = []
-
-
-def untraced(function: Function) -> Function:
-    """torch.compile calls `function` while it compiles, and keeps the result as a constant.
-
-    The result must be a number, a string or a plain tuple of them.
-    """
-    if "torch._dynamo" in sys.modules:
-        return torch.compiler.assume_constant_result(function)  # type: ignore[no-any-return]
-    _untraced.append(function)
-    return function
-
-
-@when_imported("torch._dynamo")
-def _mark_untraced(_: ModuleType) -> None:
-    for function in _untraced:
-        torch.compiler.assume_constant_result(function)
-
-
-def as_constants(facts: Any) -> Any:
-    """For `untraced`: a compiled graph is tied to the values of these facts."""
-    if isinstance(facts, tuple):
-        return type(facts)(*[as_constants(fact) for fact in facts])
-    if isinstance(facts, int):
-        return torch.fx.experimental.symbolic_shapes.guard_scalar(facts)
-    return facts
 
 
 @untraced

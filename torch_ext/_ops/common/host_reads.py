@@ -1,7 +1,7 @@
 """The overloads `reads_host`, for calls whose lengths or group ends the host reads.
 
 They are tagged `cudagraph_unsafe`. Their indices may lie on the host beside a GPU's operands, which
-fake tensors refuse unless the op has a rule of its own. This is that rule.
+fake tensors refuse unless the op has a rule of its own.
 """
 
 import functools
@@ -10,7 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._extension import ops
+
+def allow_host_indices(*ops: Any) -> None:
+    """Gives each op's overload `reads_host` that rule."""
+    for op in ops:
+        torch.library.register_fake(op.reads_host, functools.partial(_with_indices_moved, op))
 
 
 def _with_indices_moved(op: Any, first: Tensor, *rest: object) -> Any:
@@ -19,14 +23,3 @@ def _with_indices_moved(op: Any, first: Tensor, *rest: object) -> Any:
         return value.to(first.device) if is_index else value  # type: ignore[attr-defined]
 
     return op.default(first, *map(moved, rest))
-
-
-for _op in (
-    ops.lstm_forward,
-    ops.lstm_backward,
-    ops.grouped_matmul_forward,
-    ops.grouped_weight_grad,
-    ops.grouped_bias_grad,
-    ops.grouped_matmul_add_,
-):
-    torch.library.register_fake(_op.reads_host, functools.partial(_with_indices_moved, _op))

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from torch_ext._extension import bindings
-from torch_ext._ops.common.backends import as_constants, gpu_of, may_leave, untraced
+from torch_ext._ops.common.backends import gpu_of, may_use_pytorch
+from torch_ext._ops.common.compiler import untraced
 from torch_ext._ops.grouped.backends import TABLE, GroupedCall
 
 _OP = "grouped_matmul"
@@ -15,7 +16,7 @@ _OP = "grouped_matmul"
 def uses_grouped_mm(x: Tensor, weight: Tensor, has_bias: bool, allow_trailing: bool) -> bool:
     """For forward and the input's gradient. `weight` is `[G, K, N]`, or its transpose."""
     gpu = gpu_of(_OP, x.device)
-    if gpu is None or not may_leave(x, weight) or x.dim() != 2 or weight.dim() != 3:
+    if gpu is None or not may_use_pytorch(x, weight) or x.dim() != 2 or weight.dim() != 3:
         return False
     is_compiling = torch.compiler.is_compiling()
     groups, first, second = weight.shape
@@ -29,7 +30,7 @@ def uses_grouped_mm(x: Tensor, weight: Tensor, has_bias: bool, allow_trailing: b
         has_bias=has_bias,
         allows_trailing=bool(allow_trailing),
     )
-    return _decide(x.device, as_constants(call) if is_compiling else call)
+    return _decide(x.device, call)
 
 
 @untraced

@@ -13,6 +13,7 @@ from torch_ext._ops.common.autograd import (
     final_derivative,
     needs_grad,
 )
+from torch_ext._ops.common.host_reads import allow_host_indices
 
 Results = tuple[Tensor, Tensor, Tensor]  # output, h_n and c_n
 
@@ -29,36 +30,51 @@ class LstmArguments(NamedTuple):
     bidirectional: bool
 
 
+allow_host_indices(ops.lstm_forward, ops.lstm_backward)
+
+
 def _overload(op: Any, input: Tensor, lengths: Tensor | None) -> Any:
     is_on_host = lengths is not None and lengths.is_cpu and not input.is_cpu
     return op.reads_host if is_on_host else op.default
 
 
 class _Lstm(torch.autograd.Function):
+    """The weights come one by one, as autograd does not look into a list."""
+
     @staticmethod
     def forward(
         ctx: Context,
         lengths: Tensor | None,
-        keys: Tensor | None,
-        options: tuple[int, bool, float],
-        *tensors: Tensor,
+        seeds: Tensor | None,
+        options: dict[str, Any],
+        input: Tensor,
+        h_0: Tensor,
+        c_0: Tensor,
+        *weights: Tensor,
     ) -> Results:
-        output, h_n, c_n, reserve = _overload(ops.lstm_forward, tensors[0], lengths)(
-            *tensors[:3], tensors[3:], lengths, *options, keys, True
+        output, h_n, c_n, reserve = _overload(ops.lstm_forward, input, lengths)(
+            input, h_0, c_0, weights, lengths, **options, keys=seeds, keeps_reserve=True
         )
-        ctx.save_for_backward(lengths, reserve, *tensors)
-        ctx.options = options
+        ctx.save_for_backward(lengths, reserve, input, h_0, c_0, *weights)
+        ctx.options, ctx.wants_input_grad = options, input.requires_grad
         return output, h_n, c_n
 
     @staticmethod
     @final_derivative("lstm")
-    def backward(ctx: Context, *grads: Tensor) -> Gradients:
+    def backward(
+        ctx: Context, grad_output: Tensor, grad_h_n: Tensor, grad_c_n: Tensor
+    ) -> Gradients:
         lengths, reserve, input, h_0, c_0, *weights = ctx.saved_tensors
-        wants_input_grad = ctx.needs_input_grad[3]
         gradients = _overload(ops.lstm_backward, input, lengths)(
-            input, h_0, c_0, weights, lengths, *ctx.options, reserve, *grads, wants_input_grad
+            *(input, h_0, c_0, weights, lengths),
+            **ctx.options,
+            reserve=reserve,
+            grad_output=grad_output,
+            grad_h_n=grad_h_n,
+            grad_c_n=grad_c_n,
+            wants_input_grad=ctx.wants_input_grad,
         )
-        grad_input = gradients.pop() if wants_input_grad else None
+        grad_input = gradients.pop() if ctx.wants_input_grad else None
         return None, None, None, grad_input, *gradients
 
 
@@ -68,13 +84,18 @@ def _run(
     c_0: Tensor,
     weights: list[Tensor],
     lengths: Tensor | None,
-    keys: Tensor | None,
-    *options: Any,
+    seeds: Tensor | None,
+    num_layers: int,
+    bidirectional: bool,
+    dropout: float,
 ) -> Any:
+    options = {"num_layers": num_layers, "bidirectional": bidirectional, "dropout": dropout}
     if needs_grad(input, h_0, c_0, *weights):
-        return _Lstm.apply(lengths, keys, options, input, h_0, c_0, *weights)  # type: ignore[no-untyped-call]
-    forward = _overload(ops.lstm_forward, input, lengths)
-    return forward(input, h_0, c_0, weights, lengths, *options, keys, False)[:3]
+        return _Lstm.apply(lengths, seeds, options, input, h_0, c_0, *weights)  # type: ignore[no-untyped-call]
+    output, h_n, c_n, _ = _overload(ops.lstm_forward, input, lengths)(
+        input, h_0, c_0, weights, lengths, **options, keys=seeds, keeps_reserve=False
+    )
+    return output, h_n, c_n
 
 
 _lstm = define_op(
@@ -84,9 +105,9 @@ _lstm = define_op(
 )
 
 
-def lstm_op(arguments: LstmArguments, dropout: float, keys: Tensor | None) -> Results:
+def lstm_op(arguments: LstmArguments, dropout: float, seeds: Tensor | None) -> Results:
     input, h_0, c_0, weights, lengths, num_layers, bidirectional = arguments
     results: Results = _lstm(
-        input, h_0, c_0, weights, lengths, keys, num_layers, bidirectional, dropout
+        input, h_0, c_0, weights, lengths, seeds, num_layers, bidirectional, dropout
     )
     return results

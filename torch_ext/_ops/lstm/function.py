@@ -1,3 +1,5 @@
+"""The LSTM as a function, on a padded batch or on the data of a PackedSequence."""
+
 from collections.abc import Sequence
 from typing import Any
 
@@ -101,8 +103,9 @@ def _prepare(
             check_tensors("lstm", **{f"weights[{index}]": weight})
     if dtype is not None:
         weights = [cast(weight, dtype) for weight in weights]
+    directions = 2 if bidirectional else 1
     if hx is None:
-        slots = num_layers * (2 if bidirectional else 1)
+        slots = num_layers * directions
         cell_type = input.dtype if dtype is None else opmath_type(input.dtype)
         hx = _zero_state(input, weights, max(slots, 0), cell_type)
     else:
@@ -115,7 +118,7 @@ def _prepare(
         weights,
         None if lengths is None else as_indices("lstm", "lengths", lengths),
         num_layers,
-        bool(bidirectional),
+        directions == 2,
     )
 
 
@@ -147,8 +150,8 @@ def _run(
         if packed is not None:
             padded, lengths = pad_packed_sequence(packed)
             arguments = arguments._replace(input=padded, lengths=lengths)
-        keys = dropout_seeds(input, dropout, training, uses=arguments.num_layers - 1)
-        output, h_n, c_n = lstm_op(arguments, dropout, keys)
+        seeds = dropout_seeds(input, dropout, training, uses=arguments.num_layers - 1)
+        output, h_n, c_n = lstm_op(arguments, dropout, seeds)
         if packed is not None:
             output = pack_padded_sequence(output, lengths).data
     return output, (h_n, c_n.to((c_0 if hx is None else hx[1]).dtype))

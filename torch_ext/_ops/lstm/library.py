@@ -14,12 +14,11 @@ from torch_ext._ops.common.arguments import FLOAT_TYPES
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import (
-    as_constants,
     compiler_redraws_dropout,
     gpu_of,
-    may_leave,
-    untraced,
+    may_use_pytorch,
 )
+from torch_ext._ops.common.compiler import untraced
 from torch_ext._ops.lstm.autograd import LstmArguments, Results
 from torch_ext._ops.lstm.backends import TABLE, LstmCall
 
@@ -30,7 +29,7 @@ def goes_to_library(arguments: LstmArguments, p: float, is_packed: bool = False)
     """`p` is the dropout rate in effect. Arguments whose sizes cannot be read stay ours."""
     input, h_0, c_0, weights, lengths, layers, bidirectional = arguments
     directions = 2 if bidirectional else 1
-    if input.is_meta or not may_leave(input, h_0, c_0, lengths, *weights):
+    if input.is_meta or not may_use_pytorch(input, h_0, c_0, lengths, *weights):
         return False
     if input.dtype not in FLOAT_TYPES or c_0.dim() != 3 or layers < 1:
         return False
@@ -61,7 +60,7 @@ def goes_to_library(arguments: LstmArguments, p: float, is_packed: bool = False)
         needs_grad=needs_grad(input, h_0, c_0, *weights),
         has_library=_has_library(gpu is None),
     )
-    return _choose(input.device, as_constants(call) if is_compiling else call)
+    return _choose(input.device, call)
 
 
 @untraced

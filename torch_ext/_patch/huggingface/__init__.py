@@ -3,10 +3,10 @@
 import transformers
 from torch.nn import Module
 
-from torch_ext._patch.classes import Verdicts
+from torch_ext._patch.classes import SkipReasons
 
 
-def patch(model: Module) -> Verdicts:
+def patch(model: Module) -> SkipReasons:
     version = transformers.__version__
     # The oldest that is tested. In 5.0, GPT-2's eager attention had a formula of its own.
     if tuple(map(int, version.split(".")[:2])) < (5, 27):

@@ -18,13 +18,13 @@ from transformers.utils.import_utils import is_tracing
 
 from torch_ext._ops.attention.library import prefers_a_dense_mask
 from torch_ext._ops.common.autocast import autocast_type, widen_mask
-from torch_ext._patch.classes import Verdicts, is_from_transformers
+from torch_ext._patch.classes import SkipReasons, is_from_transformers
 from torch_ext._patch.huggingface import registries
 from torch_ext.functional import scaled_dot_product_attention, softmax_dropout
 
 _FUSED, _FUSED_COMPACT, _EAGER = "torch_ext_sdpa", "torch_ext_compact_sdpa", "torch_ext_eager"
 
-# Their layers hand a mask to the attention function without a look, so it need not be a tensor.
+# These models' layers pass the mask on without reading it, so it need not be a tensor.
 COMPACT_FAMILIES = ("gpt2", "llama", "mistral", "mixtral", "phi3", "qwen2", "qwen3", "qwen3_moe")
 
 
@@ -121,7 +121,7 @@ def _check_options(options: dict[str, Any]) -> None:
 
 
 def _is_padding(mask: Tensor, query: Tensor) -> bool:
-    """Whether all heads and queries share one row of it."""
+    """Whether `mask` is boolean, and the same for every head and query of a batch item."""
     if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[:2] != (query.shape[0], 1):
         return False
     return mask.shape[2] == 1 or mask.stride(2) == 0
@@ -160,7 +160,7 @@ def make_mask(*, compact: bool = False, **request: Any) -> Tensor | _CausalPaddi
 
 
 def _is_zero(offset: Tensor | int) -> bool:
-    """A static cache keeps its offset on the device."""
+    """False for a static cache's offset, a tensor that the host would have to wait for."""
     return not isinstance(offset, Tensor) and offset == 0
 
 
@@ -177,16 +177,16 @@ for _name, _attend, _make_mask in (
     AttentionMaskInterface.register(_name, _make_mask)
 
 
-def patch(model: Module) -> Verdicts:
-    verdicts: Verdicts = {
+def patch(model: Module) -> SkipReasons:
+    reasons: SkipReasons = {
         id(module): "it does not go through transformers' attention registry"
         for module in model.modules()
         if _is_unregistered(module)
     }
     users = [module for module in model.modules() if _uses_registry(module)]
     for config, modules in registries.by_config(users):
-        verdicts |= registries.judge_together(model, modules, functools.partial(_refuse, model))
-        if verdicts[id(modules[0])] is not None:
+        reasons |= registries.shared_reason(model, modules, functools.partial(_skip_reason, model))
+        if reasons[id(modules[0])] is not None:
             continue
         if config._attn_implementation in ("eager", _EAGER):
             name = _EAGER
@@ -195,7 +195,7 @@ def patch(model: Module) -> Verdicts:
         # Not the property, which would also switch the configs inside this one.
         config._attn_implementation_internal = name
         registries.register_when_unpickled(modules, attend)
-    return verdicts
+    return reasons
 
 
 def _uses_registry(module: Module) -> bool:
@@ -211,7 +211,10 @@ def _class_uses_registry(cls: type) -> bool:
 
 
 def _is_unregistered(module: Module) -> bool:
-    """Wrappers go by the name of attention too, so only the innermost counts."""
+    """Whether `module` is attention that bypasses the registry.
+
+    Modules that wrap attention are often named "Attention" too, so only the innermost counts.
+    """
 
     def attends(each: Module) -> bool:
         return _uses_registry(each) or type(each).__name__.endswith("Attention")
@@ -221,7 +224,7 @@ def _is_unregistered(module: Module) -> bool:
     return attends(module) and sum(map(attends, module.modules())) == 1
 
 
-def _refuse(model: Module, module: Any) -> str | None:
+def _skip_reason(model: Module, module: Any) -> str | None:
     config = module.config
     current = config._attn_implementation
     if current in (_FUSED, _FUSED_COMPACT, _EAGER):
@@ -241,14 +244,17 @@ def _refuse(model: Module, module: Any) -> str | None:
         if hasattr(module, "reorder_and_upcast_attn"):  # GPT-2's one use of the name
             return "it has reorder_and_upcast_attn" if module.reorder_and_upcast_attn else None
     cls: type = type(module)
-    if _tests_for(cls, current):
+    if _compares_name(cls, current):
         return f'its model has code that runs only under the name "{current}"'
     return None
 
 
 @functools.cache
-def _tests_for(cls: type, name: str) -> bool:
-    """Whether its model's source does, or a mask-making function that this imports."""
+def _compares_name(cls: type, name: str) -> bool:
+    """Whether the model's source compares `_attn_implementation` with `name`.
+
+    The mask functions that the model imports from transformers count as its source.
+    """
     homes = [sys.modules.get(base.__module__) for base in filter(_class_uses_registry, cls.__mro__)]
     sources: list[Any] = [home for home in homes if home is not None]
     sources += [

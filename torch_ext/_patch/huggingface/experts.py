@@ -9,9 +9,9 @@ from transformers.integrations import moe
 
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.grouped.function import grouped_linear
-from torch_ext._patch.classes import Verdicts, is_from_transformers, refuse_weights
+from torch_ext._patch.classes import SkipReasons, is_from_transformers, unsupported_weights
 from torch_ext._patch.huggingface import registries
-from torch_ext._patch.huggingface.layers import refuse_activation
+from torch_ext._patch.huggingface.layers import unsupported_activation
 from torch_ext.functional import swiglu_packed
 
 _NAME = "torch_ext"
@@ -51,32 +51,32 @@ def run_experts(
 
 def _gates_with_swiglu(experts: Any) -> bool:
     is_default = getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
-    return is_default and refuse_activation(experts.act_fn) is None
+    return is_default and unsupported_activation(experts.act_fn) is None
 
 
 moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, run_experts)
 
 
-def patch(model: Module) -> Verdicts:
-    verdicts: Verdicts = {
+def patch(model: Module) -> SkipReasons:
+    reasons: SkipReasons = {
         id(module): "it does not go through transformers' registry of experts"
         for module in model.modules()
         if type(module).__name__.endswith("Experts") and is_from_transformers(module)
     }
     for config, modules in registries.by_config(filter(_uses_registry, model.modules())):
-        verdicts |= registries.judge_together(model, modules, _refuse)
-        if verdicts[id(modules[0])] is None:
+        reasons |= registries.shared_reason(model, modules, _skip_reason)
+        if reasons[id(modules[0])] is None:
             config._experts_implementation_internal = _NAME
             registries.register_when_unpickled(modules, run_experts)
-    return verdicts
+    return reasons
 
 
 def _uses_registry(module: Module) -> bool:
-    """These are what the decorator `use_experts_implementation` sets."""
+    """Whether `module` has the attributes that the decorator `use_experts_implementation` sets."""
     return all(hasattr(module, name) for name in ("config", "is_transposed", "_apply_gate"))
 
 
-def _refuse(experts: Any) -> str | None:
+def _skip_reason(experts: Any) -> str | None:
     if (current := experts.config._experts_implementation) not in _SAME_FORMULA:
         return f'it runs "{current}", which is not replaced'
-    return refuse_weights(experts)
+    return unsupported_weights(experts)

@@ -16,7 +16,7 @@ from torch.nn import Module
 from transformers.activations import ACT2CLS
 
 from torch_ext._ops.common.arguments import opmath_type
-from torch_ext._patch.classes import Verdicts, adopt
+from torch_ext._patch.classes import SkipReasons, swap_class
 from torch_ext.functional import rms_norm_forward, swiglu, swiglu_packed
 
 
@@ -67,7 +67,7 @@ class _PhiMlp:
 class _Formula(NamedTuple):
     family: str
     original: str
-    twin: type
+    drop_in: type
     reads: str  # The attribute that holds a norm's epsilon, or an MLP's activation.
 
 
@@ -83,16 +83,16 @@ _MLPS = (
 )
 
 
-def patch(model: Module) -> Verdicts:
-    verdicts: Verdicts = {}
+def patch(model: Module) -> SkipReasons:
+    reasons: SkipReasons = {}
     for module in model.modules():
         children = dict(module.named_children()).keys()
         is_norm = any("RMSNorm" in cls.__name__ for cls in type(module).__mro__)
         if is_norm and not isinstance(module, torch.nn.RMSNorm):
-            verdicts[id(module)] = _patch_norm(module)
+            reasons[id(module)] = _patch_norm(module)
         elif "down_proj" in children and children & {"gate_proj", "gate_up_proj"}:
-            verdicts[id(module)] = _patch_mlp(module)
-    return verdicts
+            reasons[id(module)] = _patch_mlp(module)
+    return reasons
 
 
 def _patch_norm(norm: Module) -> str | None:
@@ -101,17 +101,17 @@ def _patch_norm(norm: Module) -> str | None:
         return f"the formula of {type(norm).__name__} is not one that we know"
     if not isinstance(norm.weight, Tensor) or norm.weight.dim() != 1:
         return "its weight is not a vector"
-    return adopt(norm, formula.twin)
+    return swap_class(norm, formula.drop_in)
 
 
 def _patch_mlp(mlp: Module) -> str | None:
     formula = _recognise(mlp, _MLPS)
     if formula is None:
         return f"the formula of {type(mlp).__name__} is not one that we know"
-    return refuse_activation(getattr(mlp, formula.reads)) or adopt(mlp, formula.twin)
+    return unsupported_activation(getattr(mlp, formula.reads)) or swap_class(mlp, formula.drop_in)
 
 
-def refuse_activation(activation: Any) -> str | None:
+def unsupported_activation(activation: Any) -> str | None:
     if type(activation) not in (torch.nn.SiLU, ACT2CLS["silu"]):
         return f"its activation is {type(activation).__name__}, not SiLU"
     if activation._forward_hooks or activation._forward_pre_hooks or activation._backward_hooks:
@@ -121,7 +121,7 @@ def refuse_activation(activation: Any) -> str | None:
 
 def _recognise(module: Module, formulas: tuple[_Formula, ...]) -> _Formula | None:
     for formula in formulas:
-        if isinstance(module, formula.twin):
+        if isinstance(module, formula.drop_in):
             return formula
     cls: type = type(module)
     for formula in formulas:
@@ -137,7 +137,7 @@ def _original_code(formula: _Formula) -> list[object]:
 
 @functools.cache
 def _code_of(cls: type) -> list[object]:
-    """Its instructions, less the numbering of constants, which a docstring shifts."""
+    """The bytecode of its forward pass. Constants count by value, as a docstring shifts them."""
     methods = [getattr(cls, name) for name in ("forward", "_norm") if hasattr(cls, name)]
     methods += [inspect.unwrap(method) for method in methods]  # A decorator's code says little.
     return [

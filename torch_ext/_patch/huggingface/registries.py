@@ -6,7 +6,7 @@ from typing import Any
 from torch.nn import Module
 from transformers import PreTrainedModel
 
-from torch_ext._patch.classes import Verdicts
+from torch_ext._patch.classes import SkipReasons
 
 
 def by_config(modules: Iterable[Module]) -> list[tuple[Any, list[Module]]]:
@@ -20,11 +20,11 @@ def pretrained_models(model: Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(module, PreTrainedModel)]
 
 
-def judge_together(
-    model: Module, modules: list[Module], refuse: Callable[[Any], str | None]
-) -> Verdicts:
-    """One verdict for modules that share a config, since they can only be switched together."""
-    reason = next(filter(None, map(refuse, modules)), None)
+def shared_reason(
+    model: Module, modules: list[Module], skip_reason: Callable[[Any], str | None]
+) -> SkipReasons:
+    """One reason, or none, for modules that share a config: they can only be switched together."""
+    reason = next(filter(None, map(skip_reason, modules)), None)
     if not any(modules[0] in owner.modules() for owner in pretrained_models(model)):
         reason = "its config also governs layers outside this module: patch the whole model"
     return dict.fromkeys(map(id, modules), reason)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from torch_ext._ops.attention.autograd import BlockInputs
+from torch_ext._ops.attention.autograd import BlockInputs, BlockOptions
 from torch_ext._ops.attention.block import attention_block
 from torch_ext.functional import softmax_dropout
 
@@ -23,10 +23,10 @@ def self_attn_func(
     is_additive_mask: bool,
     p: float,
 ) -> Tensor:
-    inputs = BlockInputs(x, None, Wqkv, bqkv, None, None, Wo, bo)
+    inputs = BlockInputs(x, in_weight=Wqkv, in_bias=bqkv, out_weight=Wo, out_bias=bo)
+    options = BlockOptions("self_attn_func", heads, p, scale=float(scale))
     is_additive = is_additive_mask and not use_time_mask
-    options = (use_time_mask, is_training, heads, p, is_additive, float(scale))
-    return _block("self_attn_func", inputs, mask, *options)
+    return _block(inputs, options, is_training, mask, use_time_mask, is_additive)
 
 
 def encdec_attn_func(
@@ -45,9 +45,18 @@ def encdec_attn_func(
     mask: _Mask,
     p: float,
 ) -> Tensor:
-    inputs = BlockInputs(xq, xkv, Wq, bq, Wkv, bkv, Wo, bo)
-    options = (use_time_mask, is_training, heads, p)
-    return _block("encdec_attn_func", inputs, mask, *options, scale=float(scale))
+    inputs = BlockInputs(
+        xq,
+        in_weight=Wq,
+        in_bias=bq,
+        memory=xkv,
+        memory_weight=Wkv,
+        memory_bias=bkv,
+        out_weight=Wo,
+        out_bias=bo,
+    )
+    options = BlockOptions("encdec_attn_func", heads, p, scale=float(scale))
+    return _block(inputs, options, is_training, mask, use_time_mask)
 
 
 def fast_self_attn_func(
@@ -63,9 +72,10 @@ def fast_self_attn_func(
     mask_additive: bool,
     p: float,
 ) -> Tensor:
-    inputs = BlockInputs(x, None, Wqkv, bqkv, None, None, Wo, bo)
-    options = (use_time_mask and not mask_additive, is_training, heads, p, mask_additive)
-    return _block("fast_self_attn_func", inputs, pad_mask, *options)
+    inputs = BlockInputs(x, in_weight=Wqkv, in_bias=bqkv, out_weight=Wo, out_bias=bo)
+    options = BlockOptions("fast_self_attn_func", heads, p)
+    is_time_mask = use_time_mask and not mask_additive
+    return _block(inputs, options, is_training, pad_mask, is_time_mask, mask_additive)
 
 
 def fast_self_attn_norm_add_func(
@@ -80,9 +90,9 @@ def fast_self_attn_norm_add_func(
     pad_mask: _Mask,
     p: float,
 ) -> Tensor:
-    inputs = BlockInputs(x, None, Wqkv, None, None, None, Wo, None, gamma, beta)
-    op = "fast_self_attn_norm_add_func"
-    return _block(op, inputs, pad_mask, use_time_mask, is_training, heads, p)
+    inputs = BlockInputs(x, in_weight=Wqkv, out_weight=Wo, gamma=gamma, beta=beta)
+    options = BlockOptions("fast_self_attn_norm_add_func", heads, p)
+    return _block(inputs, options, is_training, pad_mask, use_time_mask)
 
 
 def fast_encdec_attn_func(
@@ -97,8 +107,9 @@ def fast_encdec_attn_func(
     pad_mask: _Mask,
     p: float,
 ) -> Tensor:
-    inputs = BlockInputs(xq, xkv, Wq, None, Wkv, None, Wo, None)
-    return _block("fast_encdec_attn_func", inputs, pad_mask, use_time_mask, is_training, heads, p)
+    inputs = BlockInputs(xq, in_weight=Wq, memory=xkv, memory_weight=Wkv, out_weight=Wo)
+    options = BlockOptions("fast_encdec_attn_func", heads, p)
+    return _block(inputs, options, is_training, pad_mask, use_time_mask)
 
 
 def fast_encdec_attn_norm_add_func(
@@ -115,9 +126,11 @@ def fast_encdec_attn_norm_add_func(
     pad_mask: _Mask,
     p: float,
 ) -> Tensor:
-    inputs = BlockInputs(xq, xkv, Wq, None, Wkv, None, Wo, None, gamma, beta)
-    op = "fast_encdec_attn_norm_add_func"
-    return _block(op, inputs, pad_mask, use_time_mask, is_training, heads, p)
+    inputs = BlockInputs(
+        xq, in_weight=Wq, memory=xkv, memory_weight=Wkv, out_weight=Wo, gamma=gamma, beta=beta
+    )
+    options = BlockOptions("fast_encdec_attn_norm_add_func", heads, p)
+    return _block(inputs, options, is_training, pad_mask, use_time_mask)
 
 
 def fast_mask_softmax_dropout_func(
@@ -141,19 +154,18 @@ def fast_mask_softmax_dropout_func(
 
 
 def _block(
-    op: str,
     inputs: BlockInputs,
+    options: BlockOptions,
+    is_training: bool,
     mask: _Mask,
     is_time_mask: bool,
-    is_training: bool,
-    heads: int,
-    p: float,
     is_additive: bool = False,
-    scale: float | None = None,
 ) -> Tensor:
-    mask = _checked(op, mask, is_additive)
+    """Apex's callers also pass numbers and flags as 0-dim tensors."""
+    mask = _checked(options.op, mask, is_additive)
     inputs = inputs._replace(time_mask=mask) if is_time_mask else inputs._replace(padding_mask=mask)
-    return attention_block(op, inputs, int(heads), float(p), bool(is_training), scale=scale)
+    options = options._replace(heads=int(options.heads), p=float(options.p))
+    return attention_block(inputs, options, bool(is_training))
 
 
 def _checked(op: str, mask: _Mask, is_additive: bool) -> _Mask:

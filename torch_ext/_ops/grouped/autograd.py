@@ -1,0 +1,117 @@
+"""The differentiable op of grouped matmul."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torch_ext._extension import ops
+from torch_ext._ops.common.autocast import cast
+from torch_ext._ops.common.autograd import (
+    Context,
+    Gradients,
+    define_function,
+    final_derivative,
+    needs_grad,
+)
+from torch_ext._ops.common.host_reads import allow_host_indices
+from torch_ext._ops.grouped.library import overload_for
+from torch_ext._ops.grouped.main_grad import add_to_main_grad
+
+allow_host_indices(
+    ops.grouped_matmul_forward,
+    ops.grouped_weight_grad,
+    ops.grouped_bias_grad,
+    ops.grouped_matmul_add_,
+)
+
+
+class _GroupedMatmul(torch.autograd.Function):
+    """The parameters come uncast, so that an fp32 gradient never passes through 16 bits."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        group_ends: Tensor,
+        allow_trailing: bool,
+        is_linear: bool,
+        honours_main_grad: bool,
+        dtype: torch.dtype | None,
+        uses_grouped_mm: bool = False,
+    ) -> Tensor:
+        matrices = weight
+        if dtype is not None:
+            with torch.enable_grad():  # or the input's gradient would not depend on the weight
+                matrices = cast(weight, dtype)
+        y: Tensor = overload_for(ops.grouped_matmul_forward, x, group_ends)(
+            x,
+            matrices.mT if is_linear else matrices,
+            cast(bias, dtype),
+            group_ends,
+            allow_trailing,
+            uses_grouped_mm,
+        )
+        wants_dx, wants_grad_weight, *_ = ctx.needs_input_grad
+        ctx.save_for_backward(
+            x if wants_grad_weight else None, matrices if wants_dx else None, group_ends
+        )
+        ctx.is_column_major = matrices.stride(1) < matrices.stride(2)
+        ctx.allow_trailing, ctx.is_linear = allow_trailing, is_linear
+        ctx.uses_grouped_mm = uses_grouped_mm
+        ctx.weight_grad_is_float32 = _grad_type(weight) == torch.float32
+        ctx.bias_grad_is_float32 = _grad_type(bias) == torch.float32
+        # An attribute, as FSDP2 shows main_grad only during backward.
+        ctx.parameter = weight if honours_main_grad else None
+        return y
+
+    @staticmethod
+    @final_derivative("grouped_matmul")
+    def backward(ctx: Context, dy: Tensor) -> Gradients:
+        x, weight, group_ends = ctx.saved_tensors
+        groups = (group_ends, ctx.allow_trailing)
+        wants_dx, wants_grad_weight, wants_grad_bias, *_ = ctx.needs_input_grad
+        dx = grad_weight = grad_bias = None
+        if wants_dx:
+            matrices = weight if ctx.is_linear else weight.mT
+            multiply = overload_for(ops.grouped_matmul_forward, dy, group_ends)
+            dx = multiply(dy, matrices, None, *groups, ctx.uses_grouped_mm)
+        if wants_grad_weight:
+            reduce = overload_for(ops.grouped_weight_grad, dy, group_ends)
+            rows, cols = (dy, x) if ctx.is_linear else (x, dy)
+            if getattr(ctx.parameter, "main_grad", None) is not None:
+                grad_weight = add_to_main_grad(ctx, _grad_type(ctx.parameter), rows, cols, *groups)
+            elif ctx.is_column_major:  # laid out as the weight is, to spare a copy
+                grad_weight = reduce(cols, rows, *groups, ctx.weight_grad_is_float32).mT
+            else:
+                grad_weight = reduce(rows, cols, *groups, ctx.weight_grad_is_float32)
+        if wants_grad_bias:
+            add_up = overload_for(ops.grouped_bias_grad, dy, group_ends)
+            grad_bias = add_up(dy, *groups, ctx.bias_grad_is_float32)
+        return dx, grad_weight, grad_bias, None, None, None, None, None, None
+
+
+def _grad_type(parameter: Tensor | None) -> torch.dtype | None:
+    if parameter is None:
+        return None
+    if torch.compiler.is_dynamo_compiling():  # which cannot read grad_dtype
+        return parameter.dtype
+    return (parameter.grad_dtype if parameter.is_leaf else None) or parameter.dtype
+
+
+grouped_matmul_op = define_function(
+    "grouped_matmul(Tensor x, Tensor weight, Tensor? bias, Tensor group_ends, bool allow_trailing, "
+    "bool is_linear, bool honours_main_grad, ScalarType? dtype, bool uses_grouped_mm=False) "
+    "-> Tensor",
+    _GroupedMatmul,
+)
+
+
+def apply_with_main_grad(x: Tensor, weight: Any, *rest: Any) -> Any:
+    """As `grouped_matmul_op`, but unregistered: an op may write only to its own arguments."""
+    is_compiling = torch.compiler.is_dynamo_compiling()
+    if is_compiling and hasattr(weight, "grad_added_to_main_grad") and needs_grad(weight):
+        weight.grad_added_to_main_grad = True  # A compiled backward cannot set an attribute.
+    return _GroupedMatmul.apply(x, weight, *rest)  # type: ignore[no-untyped-call]
