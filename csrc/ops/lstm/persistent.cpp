@@ -18,7 +18,9 @@ Element* data_or_null(const Tensor& tensor) {
 
 template <class Void>
 Strided<Void> strided(const Tensor& matrix) {
-  return {data_or_null<Void>(matrix), matrix.stride(0), matrix.stride(1)};
+  return {.data = data_or_null<Void>(matrix),
+          .row_stride = matrix.stride(0),
+          .col_stride = matrix.stride(1)};
 }
 
 Strided<const void> read_matrix(Call& call, const Tensor& matrix) {
@@ -31,30 +33,30 @@ Strided<const void> read_weight(Call& call, const Tensor& weight) {
 }
 
 PersistentForward describe(Call& call, const LstmDirection& direction) {
-  const LstmHistory& history = direction.history;
+  const LstmActivations& saved = direction.saved;
   return {.weight_hh = read_weight(call, direction.weight_hh),
           .bias_ih = data_or_null<const void>(call.dense(direction.bias_ih, call.type)),
           .bias_hh = data_or_null<const void>(call.dense(direction.bias_hh, call.type)),
           .hidden = data_or_null(direction.hidden),
           .cell = data_or_null<float>(direction.cell),
-          .gates = data_or_null<float>(history.gates),
+          .gates = data_or_null<float>(saved.gates),
           .output = strided<void>(direction.output),
-          .cell_before = data_or_null<float>(history.cell_before),
-          .hidden_before = data_or_null(history.hidden_before)};
+          .cell_before = data_or_null<float>(saved.cell_before),
+          .hidden_before = data_or_null(saved.hidden_before)};
 }
 
 PersistentBackward describe(Call& call, const LstmDirectionGradients& direction) {
   return {.weight_hh = read_weight(call, direction.weight_hh),
-          .gates = data_or_null<const float>(direction.history.gates),
-          .cell_before = data_or_null<const float>(direction.history.cell_before),
+          .gates = data_or_null<const float>(direction.saved.gates),
+          .cell_before = data_or_null<const float>(direction.saved.cell_before),
           .grad_output = read_matrix(call, direction.grad_output),
           .grad_hidden = data_or_null<float>(direction.grad_hidden),
           .grad_cell = data_or_null<float>(direction.grad_cell),
           .grad_gates = data_or_null(direction.grad_gates)};
 }
 
-// A CTA group that runs several slices in turn is done sooner if each has sequences of like length.
-// Where all slices run at once, the longest sequence decides in any order.
+// Sorts the sequences by length if a CTA group runs several slices, since a slice takes as long as
+// its longest sequence. If all slices run at once, the order makes no difference.
 Tensor order_for(const LstmBatch& batch, const LstmPlan& plan) {
   const bool pays = batch.lengths().defined() &&
                     batch.size > int64_t{plan.slice_size} * plan.groups_per_direction;
@@ -87,25 +89,24 @@ void run(Call& call, const LstmBatch& batch, const LstmPlan& plan,
 
 PersistentChoice plan_persistent(const Call& call, const LstmShape& shape, int64_t steps,
                                  bool has_projection) {
-  if (const char* reason = tensor_core_unsupported_reason(call)) return {{}, reason};
-  if (has_projection) return {{}, "the persistent kernel has no projection"};
+  if (const char* reason = tensor_core_unsupported_reason(call)) return {.reason = reason};
+  if (has_projection) return {.reason = "the persistent kernel has no projection"};
   const int64_t rows = steps * shape.batch;
-  if (rows == 0 || shape.units == 0) return {{}, "the input or the state is empty"};
+  if (rows == 0 || shape.units == 0) return {.reason = "the input or the state is empty"};
   if (rows > kMostPersistentRows) {
-    return {{}, c10::str("steps * batch is ", rows, ", more than ", kMostPersistentRows)};
+    return {.reason = c10::str("steps * batch is ", rows, ", more than ", kMostPersistentRows)};
   }
 
   LstmDevice device{};
   if constexpr (TORCH_EXT_WITH_CUDA) {
     device::check_launch(cuda::describe_device(kernel_type(call.type), shape, device));
   }
-  if (const std::optional<LstmPlan> plan = plan_lstm(shape, device)) return {plan};
-  return {{},
-          c10::str("hidden size ", shape.units, " needs ", shape.ctas_per_group(),
-                   " blocks resident at once, each with ",
-                   shape.shared_bytes(kSliceSizes[0], device.warps_per_block),
-                   " bytes of shared memory, and the GPU holds ",
-                   device.multiprocessors * device.occupancy[0])};
+  if (const std::optional<LstmPlan> plan = plan_lstm(shape, device)) return {.plan = plan};
+  return {.reason = c10::str("hidden size ", shape.units, " needs ", shape.ctas_per_group(),
+                             " blocks resident at once, each with ",
+                             shape.shared_bytes(kSliceSizes[0], device.warps_per_block),
+                             " bytes of shared memory, and the GPU holds ",
+                             device.multiprocessors * device.occupancy[0])};
 }
 
 void run_persistent(Call& call, const LstmBatch& batch, const LstmPlan& plan,

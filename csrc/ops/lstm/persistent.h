@@ -1,4 +1,4 @@
-// The loop over time in one launch, where the persistent kernels suit a layer.
+// The host side of the persistent LSTM kernels: whether they support a layer, and their launch.
 #pragma once
 
 #include "ops/lstm/recurrence.h"
@@ -8,7 +8,7 @@ namespace torch_ext {
 
 struct PersistentChoice {
   std::optional<LstmPlan> plan;
-  std::string reason;  // why there is none, for the log
+  std::string reason;  // why there is no plan, for the log
 };
 
 PersistentChoice plan_persistent(const Call& call, const LstmShape& shape, int64_t steps,

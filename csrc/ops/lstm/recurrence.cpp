@@ -1,5 +1,5 @@
-// The choice of a path, and the general one: a GEMM and the cell kernel for each step and
-// direction.
+// Chooses between the persistent kernel and the general path, and implements the general path: one
+// GEMM and one cell kernel for each step and direction.
 #include "ops/lstm/recurrence.h"
 
 #include <ATen/ops/where.h>
@@ -16,8 +16,9 @@ template <class Body>
 void for_each_step(const LstmBatch& batch, bool is_reversed, Body body) {
   const Tensor& lengths = batch.lengths();
   for (int64_t i = 0; i < batch.steps; ++i) {
-    body(LstmStep{is_reversed ? batch.steps - 1 - i : i, batch.steps,
-                  lengths.defined() ? lengths.const_data_ptr<int64_t>() : nullptr});
+    body(LstmStep{.time = is_reversed ? batch.steps - 1 - i : i,
+                  .steps = batch.steps,
+                  .lengths = lengths.defined() ? lengths.const_data_ptr<int64_t>() : nullptr});
   }
 }
 
@@ -25,8 +26,8 @@ Tensor as_operand(const Call& call, const Tensor& weight) {
   return weight.defined() ? weight.to(gemm_operand_type(call.device, call.type)) : weight;
 }
 
-// The CPU's BLAS takes up to three times as long over a few rows if the other operand is
-// transposed. A copy that is not costs about as much as ten steps.
+// With a small M, the CPU's BLAS takes up to three times as long if B is transposed. A contiguous
+// copy of B costs about as much as ten steps, so longer loops make one.
 Tensor as_transposed_operand(const Call& call, const LstmBatch& batch, const Tensor& weight) {
   const Tensor transposed = as_operand(call, weight).t();
   const bool copy_pays = call.device.is_cpu() && batch.steps >= 16 && batch.size > 1;
@@ -39,7 +40,7 @@ Tensor without_padding(const Tensor& rows, const Tensor& is_padding) {
 
 void run_general(Call& call, const LstmBatch& batch, const LstmDirection& direction,
                  bool is_reversed) {
-  const LstmHistory& history = direction.history;
+  const LstmActivations& saved = direction.saved;
   const Tensor weight_hh = as_transposed_operand(call, batch, direction.weight_hh);
   const Tensor weight_hr = as_operand(call, direction.weight_hr);
   const Tensor bias = direction.bias_ih.defined()
@@ -48,9 +49,9 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirection& direct
   const int64_t units = direction.cell.size(1);
 
   for_each_step(batch, is_reversed, [&](const LstmStep& step) {
-    const Tensor gates = batch.at_step(history.gates, step.time);
+    const Tensor gates = batch.at_step(saved.gates, step.time);
     const Tensor hidden = batch.running(direction.hidden, step.time);
-    const Tensor hidden_before = batch.at_step(history.hidden_before, step.time);
+    const Tensor hidden_before = batch.at_step(saved.hidden_before, step.time);
     const Tensor output = batch.at_step(direction.output, step.time);
     gemm_into(gates, hidden, weight_hh, gates);
 
@@ -60,7 +61,7 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirection& direct
                          .gates = Call::write(gates),
                          .bias = call.read(bias),
                          .cell = Call::write(direction.cell),
-                         .cell_before = Call::write(batch.at_step(history.cell_before, step.time))};
+                         .cell_before = Call::write(batch.at_step(saved.cell_before, step.time))};
     if (!weight_hr.defined()) {
       cell.hidden = Call::write(hidden);
       cell.hidden_before = Call::write(hidden_before);
@@ -68,8 +69,8 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirection& direct
       return call.launch(cell);
     }
 
-    const Tensor unprojected = history.unprojected.defined()
-                                   ? batch.at_step(history.unprojected, step.time)
+    const Tensor unprojected = saved.unprojected.defined()
+                                   ? batch.at_step(saved.unprojected, step.time)
                                    : call.empty({cell.rows, units});
     cell.output = Call::write(unprojected);
     call.launch(cell);
@@ -103,8 +104,8 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirectionGradient
         .rows = grad_gates.size(0),
         .cols = direction.grad_cell.size(1),
         .step = step,
-        .gates = call.read(batch.at_step(direction.history.gates, step.time)),
-        .cell_before = call.read(batch.at_step(direction.history.cell_before, step.time)),
+        .gates = call.read(batch.at_step(direction.saved.gates, step.time)),
+        .cell_before = call.read(batch.at_step(direction.saved.cell_before, step.time)),
         .grad_output = call.read(grad_output),
         .grad_hidden = Call::write(grad_unprojected),
         .grad_cell = Call::write(direction.grad_cell),
@@ -115,8 +116,10 @@ void run_general(Call& call, const LstmBatch& batch, const LstmDirectionGradient
 
 template <class Direction>
 void run(Call& call, LstmPass pass, const LstmBatch& batch, std::span<const Direction> directions) {
-  const LstmShape shape{pass, batch.size, directions[0].weight_hh.size(0) / kLstmGates,
-                        std::ssize(directions)};
+  const LstmShape shape{.pass = pass,
+                        .batch = batch.size,
+                        .units = directions[0].weight_hh.size(0) / kLstmGates,
+                        .directions = std::ssize(directions)};
   const auto [plan, reason] =
       plan_persistent(call, shape, batch.steps, directions[0].weight_hr.defined());
   const std::string path = plan ? "persistent kernel" : "general path";
@@ -126,7 +129,7 @@ void run(Call& call, LstmPass pass, const LstmBatch& batch, std::span<const Dire
   const auto run_direction = [&](Call& own_call, int64_t i) {
     run_general(own_call, batch, directions[i], /*is_reversed=*/i == 1);
   };
-  // A thread for each direction, unless that idles others which a step is large enough to use.
+  // Give each direction one thread, unless there are more threads and a step's GEMM could use them.
   const int64_t weights = directions[0].weight_hh.numel();
   const bool idles_others =
       count_threads(call) > shape.directions && batch.size * weights > kLeastParallelWork;
