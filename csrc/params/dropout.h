@@ -22,7 +22,7 @@ struct Bits {
 
 TORCH_EXT_HOST_DEVICE uint32_t high_product(uint32_t a, uint32_t b) {
 #ifdef __CUDA_ARCH__
-  return __umulhi(a, b);  // from a 64-bit product, nvcc leaves an addition of zero behind
+  return __umulhi(a, b);  // nvcc compiles the portable form with a useless addition
 #else
   return uint64_t{a} * b >> 32;
 #endif
@@ -45,7 +45,7 @@ TORCH_EXT_HOST_DEVICE Bits generate(uint64_t seed, uint64_t row, uint64_t draw_i
 
 }  // namespace philox
 
-// With neither a seed nor a stored mask, everything is kept.
+// One use of dropout. With neither a seed nor a stored mask, every element is kept.
 struct Dropout {
   static constexpr int kColsPerDraw = 16;
   static constexpr int kRateBits = 24;
@@ -54,12 +54,13 @@ struct Dropout {
   uint32_t rate = 0;              // p * 2^kRateBits
   double keep_scale = 1;          // 1 / (1 - p), and 0 at p = 1
   int64_t first_row = 0;          // the position of a launch's row 0 in the whole tensor
-  ConstRows stored;               // bytes, non-zero keeps; takes the place of the seed
+  ConstRows stored;               // a saved mask to use instead of the seed; non-zero bytes keep
 
   TORCH_EXT_HOST_DEVICE explicit operator bool() const { return seed != nullptr || stored; }
 
-  // In 0..256. A byte only resolves p to 1/256, so the fraction of 256 p is rounded up in that
-  // share of the draws. They are picked by a low-discrepancy sequence that starts at the seed.
+  // A draw's threshold, from 0 to 256. A byte resolves p only to 1/256, so the threshold is
+  // dithered: 256 p is rounded up for some draws and down for others, and is right on average. The
+  // dither is a low-discrepancy sequence that starts at the seed.
   TORCH_EXT_HOST_DEVICE uint32_t threshold(uint64_t seed_value, uint64_t row,
                                            uint64_t draw_index) const {
     const uint32_t phase = static_cast<uint32_t>(seed_value ^ (seed_value >> 32)) +
@@ -69,7 +70,7 @@ struct Dropout {
   }
 };
 
-// out = dropout(input) + residual. Without a residual it is also its own backward.
+// out = dropout(input) + residual. The backward pass is the same kernel with no residual.
 struct DropoutAdd {
   int64_t rows, cols;
   ConstRows input;

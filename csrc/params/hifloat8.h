@@ -13,7 +13,8 @@ TORCH_EXT_HOST_DEVICE constexpr uint32_t magnitude_bits(uint32_t code) {
   if (code == kInfinity) return kInfinityBits;
   if (code < 0x08) return (127 - 23 + code) << 23;
 
-  // A prefix tells how long the exponent is. Its sign comes next, and its leading one is implied.
+  // A code starts with a prefix that gives the exponent's width. The exponent follows as a sign and
+  // a magnitude, whose leading one is implied.
   const uint32_t exponent_bits = code >= 0x20 ? 1 + (code >> 5) : code >= 0x10 ? 1 : 0;
   const uint32_t mantissa_bits = exponent_bits <= 2 ? 3 : 5 - exponent_bits;
   const uint32_t mantissa = code & ((1U << mantissa_bits) - 1);
@@ -32,8 +33,8 @@ TORCH_EXT_HOST_DEVICE float decode(uint32_t code) {
   return from_bits((code & 0x80) << 24 | magnitude_bits(code & 0x7F));
 }
 
-// Rounding with ties away from zero depends on one bit more than the three that are ever kept, so
-// an exponent and four mantissa bits index every result.
+// Encodes by table look-up. A code has at most three mantissa bits, and rounding (ties away from
+// zero) depends on one more, so the index is the fp32 exponent and the top four mantissa bits.
 struct alignas(16) EncodingTable {
   static constexpr int kShift = 23 - 4;
   static constexpr int kFirst = (127 - 24) << 4;  // 2^-24, which rounds to zero
@@ -48,7 +49,7 @@ struct alignas(16) EncodingTable {
     return magnitude > kInfinityBits ? 0 : clamped;
   }
 
-  // There is no negative zero: that code is NaN.
+  // Gives `code` the sign of `value`. Zero stays positive, because the code 0x80 means NaN.
   TORCH_EXT_HOST_DEVICE static uint32_t with_sign(uint32_t code, float value) {
     return code == 0 ? 0 : code | (to_bits(value) & kSignBit) >> 24;
   }

@@ -1,4 +1,5 @@
-// The LSTM cell: one step of one direction. A row is a sequence, and a column a hidden unit.
+// The arguments of the LSTM cell kernels, which run one time step of one direction. A row is a
+// sequence, and a column a hidden unit. A row is "padding" at the steps past its sequence's length.
 #pragma once
 
 #include "params/rows.h"
@@ -17,17 +18,17 @@ struct LstmStep {
   }
 };
 
-// The states are updated in place, and stand still in the padding.
+// `cell` and `hidden` are updated in place. Padding rows leave them unchanged.
 struct LstmCellForward {
   int64_t rows, cols;
   LstmStep step;
-  Rows gates;      // opmath; comes in before bias and activation, and leaves after them
+  Rows gates;      // opmath; in: x W_ih^T + h W_hh^T; out: the activated gates
   ConstRows bias;  // optional; one row of gates, opmath
   Rows cell;       // opmath
   Rows hidden;     // optional
   Rows output;     // zero in the padding
-  // Optional copies of the states as they came in, for backward. They and the gates are zero in the
-  // padding.
+  // Optional: the states before this step, saved for backward. In padding rows these and `gates`
+  // are set to zero.
   Rows cell_before, hidden_before;
 };
 
@@ -36,10 +37,10 @@ struct LstmCellBackward {
   LstmStep step;
   ConstRows gates, cell_before;  // as forward left them
   ConstRows grad_output;         // optional; not read in the padding
-  // These two are opmath, and stand still in the padding.
+  // grad_hidden and grad_cell are opmath. Padding rows leave them unchanged.
   Rows grad_hidden;  // added to grad_output, then cleared for the next GEMM to add into
-  Rows grad_cell;    // of the new cell coming in, of `cell_before` going out
-  Rows grad_gates;   // before activation; zero in the padding
+  Rows grad_cell;    // in: the gradient of the new cell state; out: that of `cell_before`
+  Rows grad_gates;   // of the pre-activations; zero in the padding
 };
 
 }  // namespace torch_ext

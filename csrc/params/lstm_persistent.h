@@ -1,17 +1,17 @@
-// One LSTM layer's whole loop over time, in 16-bit types.
+// The arguments of the persistent LSTM kernels, which run a whole layer in fp16 or bf16.
 //
-// A tensor "of rows" has steps * batch of them, time first. Tensors are dense, and of the call's
-// type, unless they say otherwise.
+// `rows` below is steps * batch, time-major. Tensors are dense and of the call's type unless their
+// comment says otherwise.
 #pragma once
 
 #include "params/lstm_plan.h"
 
 namespace torch_ext {
 
-// The kernels count rows, four to a row of gates, and the bytes of a row stride in 32 bits.
+// The kernels hold 4 * rows (one index for each gate), and row strides in bytes, in 32 bits.
 constexpr int64_t kMostPersistentRows = (1 << 29) - 1, kLargestPersistentStride = 1 << 30;
 
-// Strides count elements.
+// A matrix whose strides count elements.
 template <class Void>
 struct Strided {
   Void* data;
@@ -23,11 +23,12 @@ struct PersistentForward {
 
   Strided<const void> weight_hh;  // [4 * units, units]; each row is dense
   const void *bias_ih, *bias_hh;  // both or neither; [4 * units]
-  void* hidden;                   // [batch, units]; the first state coming in, the last going out
-  float* cell;                    // likewise
-  float* gates;                   // rows of 4 * units; x W_ih^T coming in; not read in the padding
-  Strided<void> output;           // rows of units; zero in the padding
-  // Both or neither; rows of units, zero in the padding. With them, `gates` leave activated.
+  void* hidden;                   // [batch, units]; in: h_0; out: h_n
+  float* cell;                    // [batch, units]; in: c_0; out: c_n
+  float* gates;                   // [rows, 4 * units]; in: x W_ih^T; not read in the padding
+  Strided<void> output;           // [rows, units]; zero in the padding
+  // The states before each step, saved for backward: [rows, units], zero in the padding. Pass both
+  // or neither. With them, `gates` is overwritten with the activated gates.
   float* cell_before;
   void* hidden_before;
 };
@@ -37,9 +38,9 @@ struct PersistentBackward {
 
   Strided<const void> weight_hh;
   const float *gates, *cell_before;  // as forward left them
-  Strided<const void> grad_output;   // rows of units; not read in the padding
-  float *grad_hidden, *grad_cell;    // of the last state coming in, of the first going out
-  void* grad_gates;                  // rows of 4 * units; before activation; zero in the padding
+  Strided<const void> grad_output;   // [rows, units]; not read in the padding
+  float *grad_hidden, *grad_cell;    // in: of h_n and c_n; out: of h_0 and c_0
+  void* grad_gates;                  // [rows, 4 * units]; of the pre-activations; zero in padding
 };
 
 template <class Direction>
@@ -47,7 +48,7 @@ struct PersistentLstm {
   Dtype dtype;
   int steps, batch, units, direction_count;
   const int64_t* lengths;  // optional; [batch]
-  const int64_t* order;    // optional; [batch]; the sequences, as they are cut into slices
+  const int64_t* order;    // optional; [batch]; the order in which sequences fill the slices
   LstmPlan plan;
   void* workspace;          // plan.workspace_bytes(), aligned to 16
   Direction directions[2];  // the second reads each sequence from its end

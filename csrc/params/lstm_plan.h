@@ -1,9 +1,12 @@
 // How the persistent LSTM kernels spread a layer over a GPU.
 //
-// A block owns 16 hidden units, and holds their share of W_hh in shared memory. A CTA group has one
-// block for each 16 units, and runs one direction of a slice of 8, 16 or 32 sequences. Its blocks
-// wait for each other at every step, so all of them must be resident at once. Where there are more
-// slices or directions than CTA groups, a CTA group runs several in turn.
+//   CTA        a thread block: it owns 16 hidden units, with their part of W_hh in shared memory
+//   CTA group  one CTA for each 16 units: together they hold all of W_hh for one direction
+//   slice      the 8, 16 or 32 sequences of the batch that a group runs through time together
+//   message    what a group all-gathers at each step: h in forward, gate gradients in backward
+//   wave       one slice for each group; more slices than groups take several waves
+//
+// The CTAs of a group wait for each other at every step, so all of them must be resident at once.
 #pragma once
 
 #include <algorithm>
@@ -16,42 +19,43 @@ namespace torch_ext {
 
 enum class LstmPass { Forward, Backward };
 
-constexpr int kUnitsPerBlock = 16;
-constexpr int kUnitsPerChunk = 32;  // a warp's step along the sum
+constexpr int kUnitsPerCta = 16;
+constexpr int kUnitsPerChunk = 32;  // a warp's step along the K dimension of the recurrent GEMM
 constexpr std::array kSliceSizes{8, 16, 32};
 
-// Forward exchanges h and sums up four gates; backward exchanges four gradients and sums up one.
-TORCH_EXT_HOST_DEVICE constexpr int values_per_unit(LstmPass pass) {
+// The GEMM's inputs for each hidden unit: h in forward, and four gates' gradients in backward.
+TORCH_EXT_HOST_DEVICE constexpr int inputs_per_unit(LstmPass pass) {
   return pass == LstmPass::Forward ? 1 : kLstmGates;
 }
 
-TORCH_EXT_HOST_DEVICE constexpr int sums_per_unit(LstmPass pass) {
-  return kLstmGates / values_per_unit(pass);
+// The GEMM's outputs for each hidden unit: four gates in forward, and dh in backward.
+TORCH_EXT_HOST_DEVICE constexpr int outputs_per_unit(LstmPass pass) {
+  return kLstmGates / inputs_per_unit(pass);
 }
 
-// A warp's partial sums for two sequences. The 32 spare bytes spread its stores over the banks.
-TORCH_EXT_HOST_DEVICE constexpr int partial_sum_bytes(LstmPass pass) {
-  return 2 * kUnitsPerBlock * sums_per_unit(pass) * int{sizeof(float)} + 32;
+// The shared memory for a warp's split-K partials of two sequences. The 32 bytes of padding avoid
+// bank conflicts.
+TORCH_EXT_HOST_DEVICE constexpr int partial_bytes(LstmPass pass) {
+  return 2 * kUnitsPerCta * outputs_per_unit(pass) * int{sizeof(float)} + 32;
 }
 
-// A CTA group's counter has a cache line to itself.
+// A CTA group's arrival counter has a cache line to itself.
 constexpr int kCounterBytes = 128;
 
 struct LstmShape {
   LstmPass pass;
   int64_t batch, units, directions;  // none is zero
 
-  constexpr int64_t ctas_per_group() const { return ceil_div(units, kUnitsPerBlock); }
+  constexpr int64_t ctas_per_group() const { return ceil_div(units, kUnitsPerCta); }
   constexpr int64_t chunks() const { return ceil_div(units, kUnitsPerChunk); }
 
   constexpr int64_t shared_bytes(int slice_size, int warps) const {
-    const int64_t weights = chunks() * kUnitsPerChunk * kLstmGates * kUnitsPerBlock;
-    return weights * sizeof(uint16_t) + int64_t{warps} * slice_size / 2 * partial_sum_bytes(pass);
+    const int64_t weights = chunks() * kUnitsPerChunk * kLstmGates * kUnitsPerCta;
+    return weights * sizeof(uint16_t) + int64_t{warps} * slice_size / 2 * partial_bytes(pass);
   }
 
-  // What a CTA group exchanges in one step.
   constexpr int64_t message_bytes(int slice_size) const {
-    return slice_size * chunks() * kUnitsPerChunk * values_per_unit(pass) * sizeof(uint16_t);
+    return slice_size * chunks() * kUnitsPerChunk * inputs_per_unit(pass) * sizeof(uint16_t);
   }
 };
 
@@ -80,8 +84,9 @@ struct LstmPlan {
   }
 };
 
-// Every wave pays for each step's exchange, so the plan with the fewest waves wins. Among equals
-// the smallest slices do, as they have the least work in a step and stop soonest.
+// Chooses the slice size with the fewest waves, since each wave pays an all-gather's latency at
+// every step. A tie goes to the smaller slice, which has less work in a step and can stop sooner.
+// Returns nothing if the GPU cannot hold one CTA group.
 constexpr std::optional<LstmPlan> plan_lstm(const LstmShape& shape, const LstmDevice& device) {
   const int64_t ctas_per_group = shape.ctas_per_group();
   std::optional<LstmPlan> best;

@@ -29,10 +29,11 @@ struct NormBackward {
   Rows dx;                     // x's type; or bytes, RMSNorm only
   Quantisation quantisation;   // if dx holds bytes
 
-  // The rows are dealt into shares, whose sums the caller adds: reproducible, with no atomics.
-  int64_t shares;
-  Rows dgamma_shares;  // [shares, cols], opmath
-  Rows dbeta_shares;   // likewise, layer norm only
+  // dgamma and dbeta are reduced in two stages, which is deterministic and needs no atomics: the
+  // kernel writes partial sums for each of `splits` sets of rows, and the caller adds them.
+  int64_t splits;
+  Rows dgamma_partials;  // [splits, cols], opmath
+  Rows dbeta_partials;   // likewise, layer norm only
 };
 
 }  // namespace torch_ext

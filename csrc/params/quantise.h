@@ -1,5 +1,6 @@
-// The 8-bit formats and their scales. Encoders saturate, and have no branches so that loops over
-// them vectorise.
+// The 8-bit formats and their scales. A "code" is the byte that stores a quantised value.
+//
+// The encoders saturate, and have no branches so that loops over them vectorise.
 #pragma once
 
 #include "params/hifloat8.h"
@@ -17,7 +18,7 @@ TORCH_EXT_HOST_DEVICE constexpr float largest_value(CodeFormat format) {
   }
 }
 
-// Rounds to odd, so that the encoders' own rounding is the only one that shows.
+// Converts to fp32 for the encoders. It rounds to odd, which avoids a double-rounding error.
 TORCH_EXT_HOST_DEVICE float encodable(double value) {
   const auto nearest = static_cast<float>(value);
   const bool overshot = value < 0 ? nearest < value : nearest > value;
@@ -30,7 +31,7 @@ TORCH_EXT_HOST_DEVICE float encodable(float value) {
 }
 
 TORCH_EXT_HOST_DEVICE uint32_t encode_int8(float value) {
-  constexpr float kRounder = 0x1.8p23F;  // a sum with it has the integer in its low bits
+  constexpr float kRounder = 0x1.8p23F;  // adding this leaves the integer in the low bits
   const float number = value == value ? value : 0.0F;
   const float floored = number > -128.0F ? number : -128.0F;
   return to_bits((floored < 127.0F ? floored : 127.0F) + kRounder) & 0xFF;
@@ -79,8 +80,8 @@ TORCH_EXT_HOST_DEVICE float decode(CodeFormat format, uint32_t code) {
   }
 }
 
-// One number that the caller holds either on the device or on the host.
-struct Number {
+// A scalar argument that is either in device memory or passed by value.
+struct ScalarArgument {
   const void* on_device = nullptr;  // opmath
   double on_host = 0;
 
@@ -94,15 +95,15 @@ struct Number {
 struct Quantisation {
   CodeFormat format = CodeFormat::Int8;
   bool divide = true;
-  Number scale, offset;
-  void* row_scales = nullptr;  // [rows], opmath: if given, each row finds and reports its own scale
+  ScalarArgument scale, offset;
+  void* row_scales = nullptr;  // [rows], opmath: if set, per-row scales are computed into it
 };
 
-// The scale that maps a row's largest magnitude to the format's. A maximum skips NaN, so the caller
-// passes a sum over the row as a witness.
+// The scale that maps a row's amax to the format's largest value. A maximum skips NaN, so the
+// caller also passes any sum over the row: if that is not finite, the scale is NaN.
 template <class W>
-TORCH_EXT_HOST_DEVICE W row_scale(CodeFormat format, W largest_magnitude, W row_sum) {
-  const W scale = largest_magnitude / largest_value(format) + (row_sum - row_sum);
+TORCH_EXT_HOST_DEVICE W row_scale(CodeFormat format, W amax, W row_sum) {
+  const W scale = amax / largest_value(format) + (row_sum - row_sum);
   return scale == 0 ? 1 : scale;
 }
 
@@ -112,9 +113,9 @@ struct Dequantise {
   ConstRows codes;
   CodeFormat format;
   bool divide;
-  ConstRows scales;  // optional; opmath, broadcast over the codes
-  Number scale;      // without `scales`
-  Number offset;
+  ConstRows scales;      // optional; opmath, broadcast over the codes
+  ScalarArgument scale;  // without `scales`
+  ScalarArgument offset;
   Rows out;
 };
 

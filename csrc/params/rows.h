@@ -12,7 +12,7 @@
 
 namespace torch_ext {
 
-// Byte stands for masks and for quantised codes.
+// Byte is the type of boolean masks and of 8-bit quantised values.
 enum class Dtype { Float16, BFloat16, Float32, Float64, Byte };
 
 // The type that arithmetic on T runs in. Comments call a tensor of this type "opmath".
@@ -23,7 +23,8 @@ TORCH_EXT_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) {
   return (a + b - 1) / b;
 }
 
-// Where each row starts. The leading dimensions of a tensor, merged where their strides allow.
+// Maps a row's index to its offset in elements. Holds the tensor's leading dimensions, coalesced
+// where their strides allow.
 struct RowLayout {
   static constexpr int kMaxDims = 5;
 
@@ -47,7 +48,7 @@ struct RowLayout {
   }
 };
 
-// Strides count elements. An operand that is absent has no data.
+// A strided tensor seen as [rows, cols]. Strides count elements. An absent operand has null data.
 template <class Void>
 struct BasicRows {
   Void* data = nullptr;

@@ -1,10 +1,11 @@
+// The arguments of the SwiGLU kernels.
 #pragma once
 
 #include "params/rows.h"
 
 namespace torch_ext {
 
-// out = input * silu(gate). `out` may be exactly `input` or `gate`.
+// out = input * silu(gate). `out` may alias `input` or `gate`, element for element.
 struct SwigluForward {
   int64_t rows, cols;
   ConstRows input, gate;

@@ -7,9 +7,13 @@ using namespace torch_ext;
 // for each block. Its registers hold two blocks with slices of 8, or one of any other kind.
 extern "C" bool plan(bool is_forward, int batch, int units, int directions, int multiprocessors,
                      int shared_bytes, LstmPlan* result) {
-  const LstmShape shape{is_forward ? LstmPass::Forward : LstmPass::Backward, batch, units,
-                        directions};
-  LstmDevice device{multiprocessors, shared_bytes, /*warps_per_block=*/8};
+  const LstmShape shape{.pass = is_forward ? LstmPass::Forward : LstmPass::Backward,
+                        .batch = batch,
+                        .units = units,
+                        .directions = directions};
+  LstmDevice device{.multiprocessors = multiprocessors,
+                    .shared_bytes_per_block = shared_bytes,
+                    .warps_per_block = 8};
   for (size_t i = 0; i < kSliceSizes.size(); ++i) {
     const int needed = shape.shared_bytes(kSliceSizes[i], device.warps_per_block) + 1024;
     device.occupancy[i] = std::min((shared_bytes + 1024) / needed, kSliceSizes[i] == 8 ? 2 : 1);

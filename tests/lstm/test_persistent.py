@@ -23,13 +23,13 @@ def ragged(dtype=BF16, batch=3, *, directions=2, width=40, **sizes):
 
 
 def slice_sizes(run):
-    """Of each launch, all of which must be persistent ones."""
+    """The slice size of each launch. Every launch must be of a persistent kernel."""
     return [int(re.search(r"lstm_persistent<.*, (\d+)>", name)[1]) for name in run.kernels]
 
 
 @pytest.fixture
 def paths(monkeypatch, capfd):
-    """Returns what the log has told since it was last asked."""
+    """A function that returns the LSTM's log lines since its last call."""
     monkeypatch.setenv("TORCH_EXT_LOG", "1")
     return lambda: re.findall(r"^torch_ext: lstm\w*: (.*)$", capfd.readouterr().err, re.MULTILINE)
 
@@ -259,11 +259,11 @@ def test_a_slice_stops_at_its_longest_sequence(one_cta_group):
         counts = recorded(one_cta_group, case).instructions
         return sum(count for opcode, count in counts.items() if opcode.startswith("mma"))
 
-    # The short sequences find each other, wherever they lie.
+    # Sorting by length puts the short sequences into one slice.
     assert 16 * products([7, 2] * 32) == (7 + 2) * products([8] * 64) > 0
 
 
-def test_inference_keeps_no_history(simulator, tensor_core_device):
+def test_inference_saves_no_activations(simulator, tensor_core_device):
     def written(steps):
         case = lstm.functional_call(BF16, steps=steps, width=32).but(differentiable=False)
         return recorded(simulator, case).bytes_written

@@ -42,7 +42,7 @@ def test_rows_of_any_width(device, op, dtype, width):
 @each_scaling
 @pytest.mark.parametrize(("rows", "width"), MANY_ROWS)
 def test_many_rows(device, op, rows, width):
-    format = HIFLOAT8 if rows * width < 2**18 else E5M2  # Its table is slow to simulate.
+    format = HIFLOAT8 if rows * width < 2**18 else E5M2  # HiFloat8 is slow to simulate.
     op(torch.float16, leading=(rows,), width=width, format=format).check(device)
 
 

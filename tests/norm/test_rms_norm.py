@@ -61,7 +61,7 @@ def test_fp32_gamma_and_its_gradient_are_never_rounded(device, dtype):
 @each_float_type
 @pytest.mark.parametrize("eps", [None, 0.0, 1e-5])
 def test_without_weight_as_pytorch(device, dtype, eps):
-    # Small enough that the default eps matters. It is that of the arithmetic, not of the inputs.
+    # Small enough that the default eps matters. That is the eps of the opmath type.
     default = torch.finfo(accumulation_type(dtype)).eps
     inputs = {"input": normal(3, 43, dtype=dtype, std=default**0.5)}
     theirs = partial(torch.nn.functional.rms_norm, eps=default if eps is None else eps)

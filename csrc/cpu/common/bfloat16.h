@@ -1,4 +1,4 @@
-// One vector of floats from and to bf16, in fewer instructions than ATen's conversions take.
+// Loading and storing a vector of floats as bf16, in fewer instructions than ATen needs.
 #pragma once
 
 #include <ATen/cpu/vec/functional.h>
@@ -20,7 +20,7 @@ inline void store_bfloat16(c10::BFloat16* target, at::vec::Vectorized<float> val
   using Words = at::vec::Vectorized<int32_t>;
   const Words bits = at::vec::cast<int32_t>(value);
   const Words half_to_even = Words(0x7FFF) + (Words(_mm256_srli_epi32(bits, 16)) & Words(1));
-  // Rounding could carry a NaN into its sign.
+  // Rounding could carry out of a NaN's mantissa, so a NaN is set to all ones.
   const Words rounded = (bits + half_to_even) | at::vec::cast<int32_t>(value.isnan());
   const __m256i high_halves = _mm256_shuffle_epi8(rounded, _mm256_set1_epi64x(0x0F0E0B0A07060302));
   _mm_storeu_si128(reinterpret_cast<__m128i*>(target),

@@ -1,4 +1,4 @@
-// Dropout decisions, and dropout-add.
+// Dropout masks from Philox, and dropout-add: out = dropout(input) + residual, a segment at a time.
 #include "cpu/common/dropout.h"
 
 #include "cpu/common/launch.h"
@@ -7,13 +7,14 @@
 namespace torch_ext::cpu {
 namespace {
 
-// Decisions are made this many at a time, so a buffer of them is rounded up to it.
+// The mask is generated this many columns at a time, so its buffer needs this much slack.
 constexpr int64_t kBatch = 8 * Dropout::kColsPerDraw;
 
 #ifdef CPU_CAPABILITY_AVX2
 
-// A register holds two Philox states, word by word as memory wants them. One multiplication then
-// serves both products of both, and a shuffle puts their halves where the next round needs them.
+// philox::generate in AVX2. A register holds two Philox states in memory order, so one
+// multiplication makes all four products of a round, and one shuffle arranges their halves for the
+// next round.
 void draw_flags(const Dropout& dropout, Segment segment, uint8_t* flags) {
   constexpr int kRegisters = kBatch / sizeof(__m256i);
   const auto seed = static_cast<uint64_t>(*dropout.seed);
@@ -118,8 +119,8 @@ const W* DropoutFactors<W>::operator()(Segment segment) {
 
 template <class W>
 void DropoutFactors<W>::store_flags(const Rows& keep, Segment segment) const {
-  if (keep)
-    std::copy_n(flags_.get(), segment.count, keep.row<uint8_t>(segment.row) + segment.first);
+  if (!keep) return;
+  std::copy_n(flags_.get(), segment.count, keep.row<uint8_t>(segment.row) + segment.first);
 }
 
 template class DropoutFactors<float>;

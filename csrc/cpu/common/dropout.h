@@ -1,4 +1,4 @@
-// The dropout decisions of a segment, as the factors that its elements are multiplied by.
+// The dropout mask of a segment of a row, as multipliers: 1 / (1 - p) where kept, or else 0.
 #pragma once
 
 #include "cpu/common/rows.h"
@@ -11,10 +11,11 @@ class DropoutFactors {
  public:
   DropoutFactors(const Dropout& dropout, int64_t capacity);
 
-  // The segment must start at a multiple of Dropout::kColsPerDraw. Valid until the next call.
+  // The segment must start at a multiple of Dropout::kColsPerDraw. The result is valid until the
+  // next call.
   const W* operator()(Segment segment);
 
-  // Writes the last call's decisions, 1 where kept, into dense rows, if there are any.
+  // Writes the last call's mask, 1 where kept, into the dense rows `keep`, unless they are absent.
   void store_flags(const Rows& keep, Segment segment) const;
 
  private:

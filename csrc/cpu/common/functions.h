@@ -5,8 +5,8 @@
 
 namespace torch_ext::cpu {
 
-// exp(x) for x <= 89; from 88.4 on it is infinite. That range needs none of Sleef's overflow
-// handling; and unlike exp_u20 this keeps NaN.
+// exp(x) for x <= 89; from 88.4 on it is infinite. The bound saves the overflow handling of Sleef's
+// exp. Unlike ATen's exp_u20, this propagates NaN.
 inline Vec<float> exp_bounded(Vec<float> x) {
   using at::vec::fmadd;
   using Floats = Vec<float>;
@@ -41,15 +41,15 @@ Vec<W> sigmoid(Vec<W> x) {
   return Vec<W>(1) / (Vec<W>(1) + exp_neg(x));
 }
 
-// Sleef's tanh works in double-float arithmetic, for a last bit that the LSTM has no use for.
+// Faster than Sleef's tanh, which uses double-float arithmetic to get the last bit right.
 inline Vec<float> tanh(Vec<float> x) {
   using at::vec::fmadd;
   using Floats = Vec<float>;
   const Floats magnitude = x.abs(), one(1);
-  const Floats decay = exp_bounded(magnitude * Floats(-2));
-  const Floats far = ((one - decay) / (one + decay)) | (x & Floats(-0.0F));
+  const Floats exp_neg_2x = exp_bounded(magnitude * Floats(-2));
+  const Floats far = ((one - exp_neg_2x) / (one + exp_neg_2x)) | (x & Floats(-0.0F));
 
-  // Near zero 1 - decay cancels, and the Taylor series takes over.
+  // Near zero 1 - exp_neg_2x cancels, and the Taylor series takes over.
   const Floats square = x * x;
   Floats series(62.0F / 2835);
   for (const float coefficient : {-17.0F / 315, 2.0F / 15, -1.0F / 3}) {

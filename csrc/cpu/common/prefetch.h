@@ -1,7 +1,7 @@
-// Fetching the next rows while this one is computed.
+// Software prefetching of the next rows while the current one is computed.
 //
-// The hardware's prefetcher stops at each page, and idles while a pass works in cache. Memory and
-// arithmetic then take turns. A request in each step of a loop makes them overlap.
+// The hardware prefetcher stops at each page boundary, and idles while a pass works in cache, so
+// memory and arithmetic alternate. A prefetch in each iteration of a loop makes them overlap.
 #pragma once
 
 #include <array>
@@ -10,7 +10,7 @@
 
 namespace torch_ext::cpu {
 
-// The rows must be taken in order.
+// Prefetches kOperands tensors, for a kernel that visits their rows in order.
 template <size_t kOperands>
 class Prefetcher {
  public:
@@ -18,9 +18,9 @@ class Prefetcher {
   explicit Prefetcher(int64_t cols, const BasicRows<Void>&... operands)
       : cols_(cols), streams_{Stream(operands, cols)...} {}
 
-  // Returns prefetch(at), for the steps of a vector loop over the segment. It asks for as much of
-  // what follows in each operand. That may be spread over `kPasses` loops, each of which then calls
-  // prefetch(at, pass).
+  // Returns a function prefetch(at), to call in each iteration of a vector loop over `segment`. By
+  // the loop's end it has prefetched an equally long later segment of each operand. To spread that
+  // over kPasses loops, call prefetch(at, pass) in each.
   template <unsigned kPasses = 1>
   auto after(Segment segment) const {
     const int64_t end = segment.first + segment.count;
@@ -30,7 +30,7 @@ class Prefetcher {
       return [start, step = stream.step](int64_t index) {
         constexpr int kRead = 0, kIntoL1 = 3;
         __builtin_prefetch(reinterpret_cast<void*>(start + index * step), kRead, kIntoL1);
-        asm volatile("");  // or GCC finds the lambda without effect, and drops its calls
+        asm volatile("");  // otherwise GCC takes the lambda for pure, and drops its calls
       };
     };
     return std::apply(
@@ -46,9 +46,11 @@ class Prefetcher {
 
  private:
   struct Stream {
-    uintptr_t data;  // an integer, as a request may lie past the tensor's end
+    uintptr_t data;  // not a pointer, since a prefetch may lie past the tensor's end
     const RowLayout& layout;
-    int64_t bytes, step, later_row;  // of an element, to the next one, and to the row to fetch
+    int64_t bytes;      // the size of an element
+    int64_t step;       // the bytes from one column to the next
+    int64_t later_row;  // the bytes from the current row to the one to prefetch
 
     template <class Void>
     Stream(const BasicRows<Void>& rows, int64_t cols)
@@ -61,7 +63,7 @@ class Prefetcher {
 
   static constexpr int64_t kBytesByDtype[] = {2, 2, 4, 8, 1};
 
-  // Far enough to cover the latency of memory.
+  // The prefetch distance, far enough to cover the latency of memory.
   static int64_t rows_ahead(int64_t cols) { return cols >= 512 ? 1 : cols >= 128 ? 4 : 16; }
 
   int64_t cols_;

@@ -1,8 +1,8 @@
-// Rows as dense arrays of the arithmetic type W.
+// Reading and writing rows as dense arrays of the opmath type W, and dividing rows among threads.
 //
-// A dense row of W is used where it lies. Any other passes through a buffer that stays in cache, so
-// one loop serves operands that mix types and strides. Kernels that do little else than convert are
-// also compiled with bf16 in the place of W.
+// A dense row of W is used in place. Any other is converted through a buffer that stays in cache,
+// so one loop serves operands of every type and stride. Kernels whose time would go mostly into
+// that conversion are also compiled for bf16 arrays, and convert in registers.
 #pragma once
 
 #include <c10/util/BFloat16.h>
@@ -21,7 +21,7 @@ constexpr Dtype kDtypeOf = std::is_same_v<T, double>  ? Dtype::Float64
                            : std::is_same_v<T, float> ? Dtype::Float32
                                                       : Dtype::BFloat16;
 
-// Calls body.operator()<W>() with the arithmetic type of `dtype`.
+// Calls body.operator()<W>() with the opmath type of `dtype`.
 template <class Body>
 void dispatch(Dtype dtype, Body body) {
   if (dtype == Dtype::Float64) {
@@ -31,7 +31,7 @@ void dispatch(Dtype dtype, Body body) {
   }
 }
 
-// Likewise, but bf16 stays as it is. For kernels whose rows all have `dtype`.
+// Like dispatch, but passes bf16 as itself. It is for kernels whose operands all have `dtype`.
 template <class Body>
 void dispatch_keeping_bfloat16(Dtype dtype, Body body) {
   if (dtype == Dtype::BFloat16) {
@@ -46,13 +46,15 @@ struct Segment {
   int64_t row, first, count;
 };
 
+// Converts a segment of `rows` into the dense array `values`.
 template <class W>
 void widen(const ConstRows& rows, Segment segment, W* values);
 
+// Rounds the dense array `values` into a segment of `rows`.
 template <class W>
 void narrow(const Rows& rows, Segment segment, const W* values);
 
-// Aligned, so that no vector straddles two cache lines.
+// Buffers are aligned, so that no vector straddles two cache lines.
 constexpr std::align_val_t kCacheLine{64};
 
 struct FreeBuffer {
@@ -78,7 +80,7 @@ class Reader {
   Reader(const ConstRows& rows, int64_t capacity)
       : rows_(rows), buffer_(needs_buffer<W>(rows) ? buffer<W>(capacity) : nullptr) {}
 
-  // Valid until the next call; null for an absent operand.
+  // The segment as a dense array, valid until the next call. Null for an absent operand.
   const W* operator()(Segment segment) {
     if (!rows_) return nullptr;
     if (!buffer_) return rows_.row<const W>(segment.row) + segment.first;
@@ -119,8 +121,8 @@ class Writer {
 // Below this many elements, waking another thread costs more than it saves.
 constexpr int64_t kElementsPerTask = 16384;
 
-// Calls body(first_row, end_row) on several threads. A large problem is dealt out in up to 16
-// pieces for each, so that a core that is slower, or shared, does not keep the others waiting.
+// Calls body(first_row, end_row) on several threads. A large problem is cut into up to 16 tasks a
+// thread, so that a slow or shared core does not keep the others waiting.
 template <class Body>
 void parallel_rows(int64_t rows, int64_t cols, Body body) {
   const int64_t threads = count_threads();
@@ -131,7 +133,8 @@ void parallel_rows(int64_t rows, int64_t cols, Body body) {
             [&](int64_t task) { body(task * step, std::min(rows, (task + 1) * step)); });
 }
 
-// Elementwise kernels cut long rows, so that one row can use every thread and buffers stay small.
+// One thread's range of segments in an elementwise kernel. Rows are cut into segments of at most
+// kCapacity columns, so that one long row can use every thread and buffers stay small.
 class Segments {
  public:
   static constexpr int64_t kCapacity = 512;

@@ -1,4 +1,4 @@
-// Work for the CPU's threads.
+// A parallel loop over tasks, with dynamic scheduling, on ATen's threads.
 #pragma once
 
 #include <ATen/Parallel.h>
@@ -14,8 +14,8 @@ inline int64_t count_threads() {
   return at::in_parallel_region() ? 1 : at::get_num_threads();
 }
 
-// Calls body(task) for each of `count`. Every thread has a first task of its own, which finds in
-// its cache what it left there, and takes the next one when it is free.
+// Calls body(task) for each task below `count`. Thread i starts with task i, so that repeated calls
+// find their data in the same core's cache. The other tasks go to whichever thread is free.
 template <class Body>
 void run_tasks(int64_t count, Body body) {
   const int64_t threads = std::min(count, count_threads());
@@ -23,7 +23,8 @@ void run_tasks(int64_t count, Body body) {
     for (int64_t task = 0; task < count; ++task) body(task);
     return;
   }
-  // torch.set_flush_denormal reaches one thread only, and a result must not depend on whose it is.
+  // torch.set_flush_denormal affects only its calling thread. Every worker adopts the caller's
+  // floating-point environment, so that a result does not depend on which thread computed it.
   std::fenv_t of_caller;
   std::fegetenv(&of_caller);
   std::atomic<int64_t> next = threads;

@@ -17,11 +17,12 @@ using Vec = at::vec::Vectorized<W>;
 template <class W>
 constexpr W kInfinity = std::numeric_limits<W>::infinity();
 
-// A loop body is compiled twice: for whole vectors, and for the tail.
+// A loop body takes a position `at`, and loads and stores through it. The body is compiled twice:
+// with WholeVector, and with PartialVector for the masked tail.
 template <class W>
 struct WholeVector {
   int64_t index;
-  int place;  // among the vectors of one step of an unrolled loop
+  int place;  // which vector this is within one iteration of an unrolled loop
 
   Vec<W> load(const W* array) const { return Vec<W>::loadu(array + index); }
   Vec<W> load(const c10::BFloat16* array) const { return load_bfloat16(array + index); }
@@ -29,7 +30,7 @@ struct WholeVector {
   void store(c10::BFloat16* array, Vec<W> value) const { store_bfloat16(array + index, value); }
   Vec<W> padded(Vec<W> value, W /*filler*/) const { return value; }
 
-  // A store that passes the cache by. The array must be aligned.
+  // A non-temporal store. The array must be aligned.
   void stream(W* array, Vec<W> value) const {
 #ifdef CPU_CAPABILITY_AVX2
     _mm256_stream_ps(reinterpret_cast<float*>(array + index), at::vec::cast<float>(value));
@@ -94,8 +95,9 @@ inline void finish_streaming() {
 #endif
 }
 
-// A vector store may alias anything, and would reload every reference. So a body captures by value,
-// unless the function that it stands in is flattened.
+// Calls body(at) for each vector of [0, count). A vector store may alias anything, which forces a
+// reload of whatever the body captured by reference. So capture by value, unless the calling
+// function is [[gnu::flatten]].
 template <class W, class Body>
 [[gnu::flatten]] void for_each_vector(int64_t count, Body body) {
   constexpr int64_t kWidth = Vec<W>::size();
@@ -109,7 +111,7 @@ template <class W, class Body>
   }
 }
 
-// Combines term(at) over [begin, end) in four chains, which hides the latency of `combine`.
+// Reduces term(at) over [begin, end) with four accumulators, to hide the latency of `combine`.
 template <class W, class Term, class Combine>
 [[gnu::flatten]] W reduce(int64_t begin, int64_t end, W identity, Term term, Combine combine) {
   constexpr int64_t kWidth = Vec<W>::size();
@@ -129,7 +131,8 @@ template <class W, class Term, class Combine>
   return at::vec::vec_reduce_all<W>(combine, combine(combine(a, b), combine(c, d)));
 }
 
-// Blocks of terms are added in double, so that the error does not grow with the length.
+// The sum of term(at). The partial sums of blocks are added in double, so that the error does not
+// grow with the length.
 template <class W, class Term>
 W sum_of(int64_t count, Term term) {
   constexpr int64_t kBlock = 2048;
@@ -141,7 +144,7 @@ W sum_of(int64_t count, Term term) {
   return static_cast<W>(sum);
 }
 
-// May skip NaN, or return it.
+// The maximum of term(at). A NaN may be either skipped or returned.
 template <class W, class Term>
 W max_of(int64_t count, Term term) {
   return reduce<W>(0, count, -kInfinity<W>, term,

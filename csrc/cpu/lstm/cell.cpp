@@ -1,20 +1,28 @@
-// The LSTM cell: c' = f * c + i * g and h' = o * tanh(c'), forward and backward, a sequence at a
-// time. The opmath operands are the front file's own buffers, and dense. There is no padding here:
-// on the CPU a ragged batch is packed first.
-#include "params/lstm.h"
-
+// The LSTM's pointwise step, forward and backward: c' = f * c + i * g and h' = o * tanh(c').
+//
+// A thread takes whole sequences. The opmath operands are host code's own buffers, and are dense.
+// There is no padding here: on the CPU a ragged batch is packed first.
 #include "cpu/common/functions.h"
 #include "cpu/common/launch.h"
 #include "cpu/common/rows.h"
+#include "params/lstm_cell.h"
 
 namespace torch_ext::cpu {
 namespace {
+
+// One vector of each gate, from a row that holds the four side by side.
+template <class W, class At>
+Gates<Vec<W>> load_gates(At at, const W* gates, int64_t cols) {
+  return {at.load(gates), at.load(gates + cols), at.load(gates + 2 * cols),
+          at.load(gates + 3 * cols)};
+}
 
 template <class W>
 void forward(const LstmCellForward& params, int64_t first_row, int64_t end_row) {
   const int64_t cols = params.cols;
   const W* bias = static_cast<const W*>(params.bias.data);
-  const ConstRows hidden{params.hidden.data, params.hidden.dtype, 1, params.hidden.layout};
+  const ConstRows hidden{
+      .data = params.hidden.data, .dtype = params.hidden.dtype, .layout = params.hidden.layout};
   Writer<W> write_output(params.output, cols), write_hidden_before(params.hidden_before, cols);
 
   for (int64_t row = first_row; row < end_row; ++row) {
@@ -25,19 +33,19 @@ void forward(const LstmCellForward& params, int64_t first_row, int64_t end_row) 
 
     W* gates = params.gates.row<W>(row);
     for (int gate = 0; gate < kLstmGates; ++gate) {
-      W* sums = gates + gate * cols;
+      W* values = gates + gate * cols;
       for_each_vector<W>(cols, [=](auto at) {
         const Vec<W> z =
-            bias != nullptr ? at.load(sums) + at.load(bias + gate * cols) : at.load(sums);
-        at.store(sums, gate == kCandidate ? tanh(z) : sigmoid(z));
+            bias != nullptr ? at.load(values) + at.load(bias + gate * cols) : at.load(values);
+        at.store(values, gate == kCandidate ? tanh(z) : sigmoid(z));
       });
     }
     write_output(segment, [&](W* output) {
       for_each_vector<W>(cols, [=](auto at) {
-        const auto gate = [=](LstmGate index) { return at.load(gates + index * cols); };
-        const Vec<W> c = gate(kForgetGate) * at.load(cell) + gate(kInputGate) * gate(kCandidate);
+        const auto activated = load_gates(at, gates, cols);
+        const Vec<W> c = next_cell(activated, at.load(cell));
         at.store(cell, c);
-        at.store(output, gate(kOutputGate) * tanh(c));
+        at.store(output, activated[kOutputGate] * tanh(c));
       });
       if (params.hidden) narrow(params.hidden, segment, output);
     });
@@ -58,29 +66,22 @@ void backward(const LstmCellBackward& params, int64_t first_row, int64_t end_row
     W *grad_hidden = params.grad_hidden.row<W>(row), *grad_cell = params.grad_cell.row<W>(row);
     write(all_gates, [&](W* grad_gates) {
       for_each_vector<W>(cols, [=](auto at) {
-        const auto gate = [=](LstmGate index) { return at.load(gates + index * cols); };
-        const Vec<W> in = gate(kInputGate), forget = gate(kForgetGate);
-        const Vec<W> candidate = gate(kCandidate), out = gate(kOutputGate);
-        const Vec<W> squashed = tanh(forget * at.load(cell_before) + in * candidate), one(1);
+        const auto activated = load_gates(at, gates, cols);
+        const Vec<W> c = at.load(cell_before), tanh_cell = tanh(next_cell(activated, c));
         Vec<W> dh = at.load(grad_hidden);
         if (grad_output != nullptr) dh += at.load(grad_output);
-        const Vec<W> dc = at.load(grad_cell) + dh * out * (one - squashed * squashed);
-
-        const auto store = [=](LstmGate index, Vec<W> value) {
-          at.store(grad_gates + index * cols, value);
-        };
-        store(kInputGate, dc * candidate * in * (one - in));
-        store(kForgetGate, dc * at.load(cell_before) * forget * (one - forget));
-        store(kCandidate, dc * in * (one - candidate * candidate));
-        store(kOutputGate, dh * squashed * out * (one - out));
-        at.store(grad_cell, dc * forget);
+        const auto grads = cell_gradients(activated, c, tanh_cell, dh, at.load(grad_cell));
+        for (int gate = 0; gate < kLstmGates; ++gate) {
+          at.store(grad_gates + gate * cols, grads.preactivations[gate]);
+        }
+        at.store(grad_cell, grads.cell_before);
         at.store(grad_hidden, Vec<W>(0));
       });
     });
   }
 }
 
-// A unit costs about as much as this many elements of a simple kernel.
+// For the grain size: a hidden unit costs about as much as this many elements of a simple kernel.
 constexpr int64_t kUnitCost = 8;
 
 }  // namespace

@@ -1,5 +1,8 @@
-// RMSNorm and layer norm. A thread takes whole rows, and every pass after the first finds its row
-// in cache. In backward a share is a run of rows, so the sums do not depend on the thread count.
+// RMSNorm and layer norm, forward and backward, by the formulas in params/norm.h.
+//
+// A thread takes whole rows, so every pass after the first finds its row in cache. In backward it
+// takes whole splits, each a fixed range of rows, so dgamma does not depend on the number of
+// threads.
 #include "params/norm.h"
 
 #include <cmath>
@@ -78,13 +81,13 @@ class Backward {
         write_(params.dx, cols_),
         prefetcher_(cols_, params.x, params.dy, params.dx) {}
 
-  [[gnu::flatten]] void run_share(int64_t share) {
-    W* dgamma = params_.dgamma_shares.row<W>(share);
-    W* dbeta = kLayerNorm ? params_.dbeta_shares.row<W>(share) : nullptr;
+  [[gnu::flatten]] void run_split(int64_t split) {
+    W* dgamma = params_.dgamma_partials.row<W>(split);
+    W* dbeta = kLayerNorm ? params_.dbeta_partials.row<W>(split) : nullptr;
     std::fill_n(dgamma, cols_, 0);
     if constexpr (kLayerNorm) std::fill_n(dbeta, cols_, 0);
-    const auto first_row = [&](int64_t index) { return params_.rows * index / params_.shares; };
-    for (int64_t row = first_row(share), end = first_row(share + 1); row < end; ++row) {
+    const auto first_row = [&](int64_t index) { return params_.rows * index / params_.splits; };
+    for (int64_t row = first_row(split), end = first_row(split + 1); row < end; ++row) {
       run_row({row, 0, cols_}, dgamma, dbeta);
     }
   }
@@ -99,16 +102,16 @@ class Backward {
     const auto v = [=](auto at) { return at.load(dy) * at.load(gamma); };
     const auto prefetch = prefetcher_.after<2>(segment);
 
-    const auto add_to_column_sums = [&](auto at) {
+    const auto accumulate_partials = [&](auto at) {
       prefetch(at, 0);
       const Vec<W> dy_u = at.load(dy) * u(at);
       at.store(dgamma, at.load(dgamma) + dy_u);
       if constexpr (kLayerNorm) at.store(dbeta, at.load(dbeta) + at.load(dy));
       return dy_u * at.load(gamma);
     };
-    const W mean_uv = sum_of<W>(cols_, add_to_column_sums) / cols_;
-    // v is rounded on its way through memory. Fused into v - mean(v), its rounding error would be
-    // all that is left in a row of one element, and rstd would magnify it.
+    const W mean_uv = sum_of<W>(cols_, accumulate_partials) / cols_;
+    // v goes through memory so that v - mean(v) is not an FMA. In a row of one element that must be
+    // exactly zero: an FMA would leave the rounding error of v, and rstd would magnify it.
     W* rounded_v = scratch_.get();
     const auto keep_v = [=](auto at) {
       at.store(rounded_v, v(at));
@@ -124,13 +127,14 @@ class Backward {
       return kLayerNorm && residual != nullptr ? d + at.load(residual) : d;
     };
     if constexpr (!kLayerNorm) {
-      // Codes can hide NaN and infinity. Times zero, either makes its column of dgamma NaN.
-      const auto witnessed_dx = [&](auto at) {
+      // Saturation hides NaN and infinity from a loss scaler. Adding 0 * dx reports them in dgamma.
+      const auto dx_reporting_nan = [&](auto at) {
         const Vec<W> d = dx(at);
         at.store(dgamma, at::vec::fmadd(d, Vec<W>(0), at.load(dgamma)));
         return d;
       };
-      if (params_.dx.dtype == Dtype::Byte) return write_codes(segment.row, witnessed_dx, mean_uv);
+      if (params_.dx.dtype == Dtype::Byte)
+        return write_codes(segment.row, dx_reporting_nan, mean_uv);
     }
     write_(segment,
            [&](T* out) { for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at)); }); });
@@ -144,12 +148,12 @@ class Backward {
       return quantise(quantisation, quantisation.scale.get<W>(), dx, cols_, codes);
     }
     W* kept = scratch_.get();
-    const W largest = max_of<W>(cols_, [&](auto at) {
+    const W amax = max_of<W>(cols_, [&](auto at) {
       const Vec<W> value = dx(at);
       at.store(kept, value);
       return value.abs();
     });
-    const W scale = row_scale(quantisation.format, largest, mean_uv);
+    const W scale = row_scale(quantisation.format, amax, mean_uv);
     static_cast<W*>(quantisation.row_scales)[row] = scale;
     quantise(
         quantisation, scale, [=](auto at) { return at.load(kept); }, cols_, codes);
@@ -187,11 +191,11 @@ void launch(const NormForward& params) {
 
 template <>
 void launch(const NormBackward& params) {
-  const int64_t share_size = params.rows / params.shares * params.cols;
-  parallel_rows(params.shares, share_size, [&](int64_t first_share, int64_t end_share) {
+  const int64_t split_size = params.rows / params.splits * params.cols;
+  parallel_rows(params.splits, split_size, [&](int64_t first_split, int64_t end_split) {
     dispatch_norm(params, [&]<class T, bool kLayerNorm> {
       Backward<T, kLayerNorm> worker(params);
-      for (int64_t share = first_share; share < end_share; ++share) worker.run_share(share);
+      for (int64_t split = first_split; split < end_split; ++split) worker.run_split(split);
     });
   });
 }

@@ -1,4 +1,4 @@
-// To 8-bit codes and back.
+// Encoding arrays in the 8-bit formats, and dequantisation: out = (decode(code) - offset) * scale.
 #include "cpu/norm/quantise.h"
 
 #include <array>
@@ -18,7 +18,7 @@ void encode_all(const W* __restrict values, int64_t count, uint8_t* __restrict c
   for (int64_t i = 0; i < count; ++i) codes[i] = encode(encodable(values[i]));
 }
 
-// Only the look-up itself is scalar, so it gets a loop of its own.
+// The table look-up cannot vectorise, so it has its own loop between two that can.
 template <class W>
 void encode_hifloat8(const W* __restrict values, int64_t count, uint8_t* __restrict codes) {
   using Table = hifloat8::EncodingTable;

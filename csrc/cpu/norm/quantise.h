@@ -1,3 +1,4 @@
+// The epilogue of the quantised RMSNorm backward: scaling a row, and encoding it in 8 bits.
 #pragma once
 
 #include "cpu/common/vector.h"
@@ -8,15 +9,15 @@ namespace torch_ext::cpu {
 template <class W>
 void encode(CodeFormat format, const W* values, int64_t count, uint8_t* codes);
 
-// Encodes value(at) straight from registers, as far as it can. Returns how many elements it took.
+// The int8 fast path: encodes value(at) straight from registers, 32 elements at a time. Returns how
+// many elements it encoded, which is 0 without AVX2 or in fp64.
 template <class W, class Value>
 int64_t encode_int8_vectors(const Value& value, int64_t count, uint8_t* codes) {
   int64_t i = 0;
 #ifdef CPU_CAPABILITY_AVX2  // the compiler does not find the saturating packs
   if constexpr (std::is_same_v<W, float>) {
     const auto integers = [&](int vector) {
-      // Too large a magnitude converts to the lowest integer, which is right only if it is
-      // negative.
+      // An out-of-range value converts to INT_MIN, so positive values are clamped first.
       const Vec<float> x = value(WholeVector<float>{i + 8 * vector, vector});
       return _mm256_cvtps_epi32(_mm256_min_ps(x & (x == x), _mm256_set1_ps(127)));
     };
@@ -36,7 +37,7 @@ int64_t encode_int8_vectors(const Value& value, int64_t count, uint8_t* codes) {
 template <class W, class Value>
 void quantise(const Quantisation& quantisation, W scale, const Value& value, int64_t count,
               uint8_t* codes) {
-  // One of the two is 1, which is exact, and cheaper than a branch.
+  // Either the divisor or the factor is 1. Applying both is exact, and cheaper than a branch.
   const Vec<W> divisor(quantisation.divide ? scale : 1), factor(quantisation.divide ? 1 : scale);
   const Vec<W> offset(quantisation.offset.get<W>());
   const auto scaled = [&](auto at) { return value(at) / divisor * factor + offset; };

@@ -1,4 +1,7 @@
-// SwiGLU: out = input * silu(gate), over segments of rows that stay in L1.
+// SwiGLU: out = input * silu(gate), with silu(g) = g / (1 + exp(-g)).
+//
+// Threads take segments of rows, which stay in L1 between the loop for exp and the loop for the
+// rest.
 #include "params/swiglu.h"
 
 #include "cpu/common/functions.h"
@@ -8,16 +11,17 @@
 namespace torch_ext::cpu {
 namespace {
 
-// A result that no cache would keep goes straight to memory, which saves reading each line first.
-// Backward, with two results, measured slower that way.
+// From this size on, forward writes with non-temporal stores, which save reading each cache line
+// first. Backward, which has two results, measured slower with them.
 constexpr size_t kStreamedBytes = 16 << 20;
 
-// In a loop of its own: with the rest, a step would be too long for the processor to overlap them.
+// exp(-gate) gets its own loop. Fused with the rest, an iteration would be too long for
+// out-of-order execution to overlap it with the next.
 template <class T, class W, class Prefetch>
-void find_odds(const T* gate, int64_t count, W* odds, Prefetch prefetch) {
+void store_exp_neg(const T* gate, int64_t count, W* exp_neg_gate, Prefetch prefetch) {
   for_each_vector<W>(count, [=](auto at) {
     prefetch(at);
-    at.store(odds, exp_neg(at.load(gate)));
+    at.store(exp_neg_gate, exp_neg(at.load(gate)));
   });
 }
 
@@ -30,15 +34,16 @@ template <class T, class W = opmath_t<T>>
   const Prefetcher results(params.cols, params.out);
   const bool is_large =
       !needs_buffer<W>(params.out) && params.rows * params.cols * sizeof(W) >= kStreamedBytes;
-  alignas(Vec<W>) W odds[Segments::kCapacity];
+  alignas(Vec<W>) W exp_neg_gate[Segments::kCapacity];
   for (const Segment segment : segments) {
     const T *input = read_input(segment), *gate = read_gate(segment);
-    find_odds(gate, segment.count, odds, operands.after(segment));
+    store_exp_neg(gate, segment.count, exp_neg_gate, operands.after(segment));
     const auto prefetch = results.after(segment);
     write(segment, [&](T* out) {
       const bool streams = is_large && reinterpret_cast<uintptr_t>(out) % sizeof(Vec<W>) == 0;
       for_each_vector<W>(segment.count, [&](auto at) {
-        const Vec<W> result = at.load(input) * (at.load(gate) / (Vec<W>(1) + at.load(odds)));
+        const Vec<W> result =
+            at.load(input) * (at.load(gate) / (Vec<W>(1) + at.load(exp_neg_gate)));
         if constexpr (std::is_same_v<T, W>) {
           if (streams) return at.stream(out, result);
         }
@@ -59,21 +64,24 @@ template <class T, class W = opmath_t<T>>
   Writer<T> write_grad_gate(params.grad_gate, segments.capacity());
   const Prefetcher operands(params.cols, params.grad_out, params.input, params.gate);
   const Prefetcher results(params.cols, params.grad_input, params.grad_gate);
-  alignas(Vec<W>) W odds[Segments::kCapacity];
+  alignas(Vec<W>) W exp_neg_gate[Segments::kCapacity];
   for (const Segment segment : segments) {
     const T *grad = read_grad(segment), *input = read_input(segment), *gate = read_gate(segment);
-    find_odds(gate, segment.count, odds, operands.after(segment));
+    store_exp_neg(gate, segment.count, exp_neg_gate, operands.after(segment));
     const auto prefetch = results.after(segment);
     write_grad_input(segment, [&](T* grad_input) {
       write_grad_gate(segment, [&](T* grad_gate) {
         for_each_vector<W>(segment.count, [&](auto at) {
           prefetch(at);
           const Vec<W> one(1), dy = at.load(grad);
-          const Vec<W> sigmoid = one / (one + at.load(odds)), silu = at.load(gate) * sigmoid;
-          // 1 - sigmoid, without cancellation. Infinite odds make the product NaN.
-          const Vec<W> product = at.load(odds) * sigmoid;
+          const Vec<W> sigmoid = one / (one + at.load(exp_neg_gate)),
+                       silu = at.load(gate) * sigmoid;
+          // 1 - sigmoid, without cancellation. If exp(-gate) is infinite the product is NaN, and
+          // the blend gives 1.
+          const Vec<W> product = at.load(exp_neg_gate) * sigmoid;
           const Vec<W> complement = Vec<W>::blendv(one, product, product < one);
-          // The small factors meet first, so that nothing overflows unless the result does.
+          // `input` is multiplied in last, so that no intermediate overflows unless the result
+          // does.
           at.store(grad_input, dy * silu);
           at.store(grad_gate, dy * (sigmoid + silu * complement) * at.load(input));
         });

@@ -1,4 +1,4 @@
-// From a struct's run-time type to a kernel instance.
+// Dispatch from a run-time Dtype to a kernel's element type.
 #pragma once
 
 #include <cuda_bf16.h>

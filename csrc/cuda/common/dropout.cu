@@ -1,13 +1,14 @@
 // Dropout-add: out = dropout(input) + residual.
 //
-// One pack to a thread. The mask is computed from the seed, so 3 elements move per result.
+// Each thread takes one pack of 8 elements. The mask is computed from the seed and not loaded, so
+// each result costs two reads and one write.
 #include "params/dropout.h"
 
 #include "cuda/common/elementwise.cuh"
 
 namespace torch_ext::cuda {
 
-// Element i is kept if its byte reaches the threshold.
+// The dropout mask of one pack: element i is kept if its byte is at least the threshold.
 struct KeptPack {
   Pack<uint8_t> bytes;
   uint32_t threshold;
@@ -15,7 +16,7 @@ struct KeptPack {
   __device__ bool operator()(int i) const { return bytes[i] >= threshold; }
 };
 
-__device__ __forceinline__ KeptPack decide(const Dropout& dropout, const PackPosition& at) {
+__device__ __forceinline__ KeptPack keep_mask(const Dropout& dropout, const PackPosition& at) {
   if (dropout.seed == nullptr) {
     return dropout.stored ? KeptPack{at.load<uint8_t>(dropout.stored), 1} : KeptPack{};
   }
@@ -33,7 +34,7 @@ __global__ void dropout_add(const __grid_constant__ DropoutAdd params) {
 
   const Pack<T> input = at.load<T>(params.input);
   const Pack<T> residual = at.load<T>(params.residual);
-  const KeptPack kept = decide(params.dropout, at);
+  const KeptPack kept = keep_mask(params.dropout, at);
   const auto scale = static_cast<opmath_t<T>>(params.dropout.keep_scale);
   at.store<T>(params.out,
               generate([&](int i) { return input[i] * (kept(i) ? scale : 0) + residual[i]; }));

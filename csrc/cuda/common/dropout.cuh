@@ -1,5 +1,4 @@
-// The dropout decisions of a thread in a row group. Element i of pack p is kept if bit 8p + i is
-// set.
+// The dropout mask of one thread of a row group: bit 8p + i is set if element i of pack p is kept.
 #pragma once
 
 #include "cuda/common/bits.cuh"
@@ -9,14 +8,14 @@ namespace torch_ext::cuda {
 
 __device__ __forceinline__ ByteThreshold threshold_of(const Dropout& dropout, uint64_t seed,
                                                       uint64_t row, uint64_t draw_index) {
-  // Dithering moves it by one at most, so whether it is low is worked out once for all draws.
+  // Dithering moves the threshold by one at most, so `is_low` is the same for every draw.
   return {dropout.threshold(seed, row, draw_index), dropout.rate < 1U << (Dropout::kRateBits - 1)};
 }
 
-// Draws for kPacks packs, `step` columns apart from `col` on.
+// Returns the mask of kPacks packs that start at the columns col, col + step, and so on.
 //
-// A draw serves two packs, one of an even lane and one of the next, so each of the two draws half
-// of their draws. The whole warp must call this.
+// A Philox draw serves 16 columns: one pack of an even lane and one of the next lane. So each of
+// the two lanes makes every other draw, and they swap halves. The whole warp must call this.
 template <int kPacks>
 __device__ __forceinline__ uint32_t draw_packs(const Dropout& dropout, int64_t own_row,
                                                uint64_t col, uint32_t step) {
@@ -34,19 +33,20 @@ __device__ __forceinline__ uint32_t draw_packs(const Dropout& dropout, int64_t o
   return trade_bits<1, kPack>(bits);
 }
 
+// A thread's mask, with the scale of the elements that it keeps.
 struct Kept {
   static constexpr uint32_t kAll = ~0U;
 
   uint32_t bits;
   double scale;
 
-  // A byte for each element.
+  // One pack's mask as bytes: 1 if kept, or else 0.
   __device__ __forceinline__ Pack<uint8_t> flags(int pack) const {
     const auto spread = [&](int first) { return (bits >> first & 0xF) * 0x00204081 & 0x01010101; };
     return {{spread(pack * kPack), spread(pack * kPack + 4)}};
   }
 
-  // What each element is multiplied by, times `common`, whose NaN also reaches what is dropped.
+  // One pack's multipliers: common * scale if kept, or else common * 0, which propagates a NaN.
   template <class W>
   __device__ __forceinline__ Values<W> factors(int pack, W common) const {
     const W kept = common * static_cast<W>(scale), dropped = common * 0;

@@ -1,4 +1,4 @@
-// The division of work for kernels with no sum along a row: one pack to a thread.
+// The division of work for elementwise kernels: each thread takes one pack of 8 elements.
 #pragma once
 
 #include "cuda/common/dispatch.cuh"
@@ -8,6 +8,7 @@ namespace torch_ext::cuda {
 
 constexpr int kElementwiseThreads = 256;
 
+// The row and first column of this thread's pack. The kernel must return if `row` is past the end.
 struct PackPosition {
   int64_t row, col, cols;
 
@@ -19,7 +20,7 @@ struct PackPosition {
     col = (pack - row * packs_per_row) * kPack;
   }
 
-  // `part` picks among several blocks of `cols` columns that lie side by side.
+  // A row may hold several parts of `cols` columns each, such as an LSTM's gates. `part` picks one.
   __device__ Span span(int part = 0) const {
     return {part * cols + col, static_cast<int>(min(cols - col, int64_t{kPack}))};
   }
@@ -36,7 +37,7 @@ struct PackPosition {
   }
 };
 
-// The grid's x dimension holds 2^39 packs, more than any memory.
+// A one-dimensional grid is enough: it covers 2^39 packs, more than any GPU's memory holds.
 template <class Params>
 void launch_elementwise(void (*kernel)(Params), const Params& params, Stream stream) {
   const int64_t packs = params.rows * ceil_div(params.cols, kPack);

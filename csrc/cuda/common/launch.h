@@ -8,7 +8,7 @@ namespace torch_ext::cuda {
 using Stream = CUstream_st*;  // cudaStream_t
 using Status = int;           // cudaError_t
 
-// Each kernel file specialises this for its structs from kernels/.
+// Each kernel file specialises this for its structs from params/.
 template <class Params>
 Status launch(const Params& params, Stream stream);
 

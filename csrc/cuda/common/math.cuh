@@ -1,4 +1,4 @@
-// Elementary functions: a few instructions each in fp32, and the library's in fp64.
+// Elementary functions: fast approximations in fp32, and CUDA's math library in fp64.
 #pragma once
 
 #include <cmath>
@@ -14,7 +14,7 @@ __device__ __forceinline__ float fast_exp(float x) {
   return ptx::exp2(x * kLog2E);
 }
 
-// Out of line, as it is long and unrolled kernels call it dozens of times.
+// Not inlined: fp64 exp is long, and unrolled kernels call it dozens of times.
 inline __device__ __noinline__ double fast_exp(double x) {
   return exp(x);
 }
@@ -27,7 +27,7 @@ __device__ __forceinline__ double fast_reciprocal(double x) {
   return 1 / x;
 }
 
-// Never merged with an addition that follows.
+// a * b, which the compiler may not contract into an FMA.
 __device__ __forceinline__ float unfused_product(float a, float b) {
   return __fmul_rn(a, b);
 }
@@ -50,9 +50,9 @@ struct Sigmoid {
   W value, complement;
 
   __device__ explicit Sigmoid(W x) {
-    const W decay = fast_exp(-fabs(x));
-    const W larger = fast_reciprocal(1 + decay);
-    const W smaller = decay * larger;
+    const W exp_neg_abs = fast_exp(-fabs(x));
+    const W larger = fast_reciprocal(1 + exp_neg_abs);
+    const W smaller = exp_neg_abs * larger;
     value = x >= 0 ? larger : smaller;
     complement = x >= 0 ? smaller : larger;
   }

@@ -1,4 +1,4 @@
-// Eight neighbouring elements of a row: the unit in which a thread reads, computes and writes.
+// A pack is eight neighbouring elements of a row: the unit of a thread's vector loads and stores.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -11,7 +11,7 @@ namespace torch_ext::cuda {
 constexpr int kWarp = 32;
 constexpr int kPack = 8;
 
-// A pack ready for arithmetic.
+// A pack's elements, converted for arithmetic. Here and in the kernels, W is an opmath type.
 template <class W>
 struct Values {
   W elements[kPack];
@@ -37,7 +37,7 @@ struct Pack {
 
   uint32_t words[kWords];
 
-  // Element i in the arithmetic type; a byte as an integer.
+  // Element i as opmath_t<T>, or as an integer if T is a byte.
   __device__ __forceinline__ auto operator[](int i) const {
     if constexpr (std::is_same_v<T, uint8_t>) {
       return __byte_perm(words[i / 4], 0, 0x4440 + i % 4);
@@ -58,7 +58,7 @@ struct Pack {
   }
 };
 
-// Rounds to nearest even.
+// Rounds two floats to fp16 or bf16, to nearest even, and packs them into one word.
 template <class T>
 __device__ __forceinline__ uint32_t narrow_pair(float low, float high) {
   if constexpr (std::is_same_v<T, __half>) {

@@ -1,7 +1,7 @@
 // Reading and writing the packs of one row.
 //
-// A dense, aligned row moves 16 bytes at a time. Its tail, and any other row, goes element by
-// element through functions that stay out of line, so that the usual path is short and straight.
+// A dense, aligned row uses 16-byte loads and stores. Its tail, and any other row, goes element by
+// element through functions that are not inlined, which keeps the fast path short.
 // A kernel that is compiled for aligned rows alone has no other path, and needs fewer registers.
 #pragma once
 
@@ -28,8 +28,8 @@ struct Parts {
   Part parts[kCount];
 };
 
-// Calls visit(i, element) for those of the pack at `col` that exist. Most such rows are dense and
-// only misaligned; for narrow elements that is worth a copy with no arithmetic on addresses.
+// Calls visit(i, element) for each in-bounds element of the pack at `col`. Most rows that get here
+// are dense and only misaligned, so 8- and 16-bit types have a stride-1 path with constant offsets.
 template <class E, class Visit>
 __device__ __forceinline__ void for_each_element(E* row, int64_t stride, int col, int cols,
                                                  Visit visit) {
@@ -58,7 +58,7 @@ __device__ __noinline__ void scatter(E* row, int64_t stride, int col, int cols, 
 
 }  // namespace detail
 
-// Neighbouring columns of a row, few enough to be counted in 32 bits, which saves registers.
+// The columns [first, first + cols) of a row. Indices within a span are 32-bit, to save registers.
 struct Span {
   int64_t first;
   int cols;
@@ -87,8 +87,9 @@ bool are_aligned(const BasicRows<Void>&... operands) {
   return are_dense(operands...) && (is_aligned(operands) && ...);
 }
 
-// A span of a row, whose columns count from the span's first. Those past its end, and all of an
-// absent operand, read as zero and are not written. With kAligned the span has no tail.
+// Predicated access to a span of a row. `col` is relative to the span. Columns past its end, and
+// all columns of an absent operand, read as zero and are not written. kAligned promises a dense,
+// aligned span of whole packs.
 template <class T, bool kAligned = false>
 class Row {
   using Element = detail::Element<T>;
@@ -104,7 +105,7 @@ class Row {
     vector_cols_ = kAligned ? cols_ : stride_ == 1 && is_aligned ? cols_ & -kPack : 0;
   }
 
-  // Of a row known to be dense and aligned.
+  // For a row at `data` that is known to be dense and aligned.
   __device__ Row(const void* data, Span span)
       : data_(static_cast<Element*>(const_cast<void*>(data)) + span.first),
         stride_(1),
@@ -148,8 +149,8 @@ class Row {
   int cols_, vector_cols_;
 };
 
-// The same for a dense row of any alignment, but element i of the pack at `col` is in column
-// col + 8i. It moves element by element, and eight threads' accesses are neighbours.
+// Like Row, for a dense row that is too misaligned for vector accesses. Element i of the pack at
+// `col` is in column col + 8i, so the scalar accesses of eight neighbouring threads coalesce.
 template <class T>
 class InterleavedRow {
   using Element = detail::Element<T>;

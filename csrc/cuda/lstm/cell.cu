@@ -1,7 +1,10 @@
-// The LSTM cell for one step of the general path, forward and backward.
+// The LSTM's pointwise step, forward and backward. The general path launches it after each step's
+// GEMM, which leaves z = x W_ih^T + h W_hh^T:
 //
-// A thread takes one pack of hidden units with their four gates. Rows in the padding read nothing
-// of their gates or gradient, so that whatever lies there reaches no result.
+//   i, f, o = sigmoid(z + b),  g = tanh(z + b),  c' = f * c + i * g,  h' = o * tanh(c')
+//
+// Each thread takes one pack of 8 hidden units, with their four gates. Padding rows read neither
+// their gates nor their gradient, so a NaN there reaches no result.
 #include "cuda/lstm/cell.cuh"
 
 #include "cuda/common/elementwise.cuh"
@@ -31,12 +34,13 @@ __global__ void lstm_cell_forward(const __grid_constant__ LstmCellForward params
   at.store<W>(params.cell_before, cell_before);
   if (params.hidden_before) at.store<T>(params.hidden_before, at.load<T>(params.hidden));
 
-  const auto sums = for_gates([&](int gate) {
+  const auto preactivations = for_gates([&](int gate) {
     const Pack<W> product = at.load<W>(params.gates, gate), bias = at.load<W>(params.bias, gate);
     return generate([&](int i) { return product[i] + bias[i]; });
   });
   const auto next = generate([&](int i) {
-    return cell_forward(for_gates([&](int gate) { return sums[gate][i]; }), cell_before[i]);
+    return cell_forward(for_gates([&](int gate) { return preactivations[gate][i]; }),
+                        cell_before[i]);
   });
 
 #pragma unroll
@@ -74,7 +78,8 @@ __global__ void lstm_cell_backward(const __grid_constant__ LstmCellBackward para
 
 #pragma unroll
   for (int gate = 0; gate < kLstmGates; ++gate) {
-    at.store<T>(params.grad_gates, generate([&](int i) { return grads[i].sums[gate]; }), gate);
+    at.store<T>(params.grad_gates, generate([&](int i) { return grads[i].preactivations[gate]; }),
+                gate);
   }
   at.store<W>(params.grad_cell, generate([&](int i) { return grads[i].cell_before; }));
   at.store<W>(params.grad_hidden, Pack<W>{});

@@ -1,11 +1,12 @@
+// Cheap addressing for the persistent LSTM, in which a thread stays on one hidden unit.
 #pragma once
 
 #include "params/lstm_persistent.h"
 
 namespace torch_ext::cuda {
 
-// One unit's column of a matrix. Rows and their stride have 32 bits, so that an address takes one
-// instruction.
+// One hidden unit's column of a matrix. The row index and the row stride are 32-bit, so an address
+// takes one multiply-add.
 template <class T>
 class Column {
  public:

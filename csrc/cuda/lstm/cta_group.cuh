@@ -1,5 +1,5 @@
-// A block's place in its CTA group, the slice that the CTA group runs, and the CTA group's exchange
-// at each step. kernels/lstm_plan.h says what those are.
+// A CTA group of the persistent LSTM: a CTA's position in it, the slice of the batch that it runs,
+// and its all-gather at each step. params/lstm_plan.h defines these terms.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
@@ -7,6 +7,7 @@
 #include "cuda/ptx/counter.cuh"
 #include "params/lstm_persistent.h"
 
+// The warps of a CTA.
 #ifndef TORCH_EXT_TUNE_LSTM_WARPS
 #define TORCH_EXT_TUNE_LSTM_WARPS 8  // sweep: 4
 #endif
@@ -16,55 +17,59 @@ namespace torch_ext::cuda {
 constexpr int kLstmWarps = TORCH_EXT_TUNE_LSTM_WARPS;
 constexpr int kLstmThreads = kLstmWarps * kWarp;
 
-// A cell is one hidden unit of one sequence. A thread's cells share a unit, and a warp has the
-// block's 16 units for two neighbouring sequences.
-constexpr int kSequencesAtOnce = kLstmThreads / kUnitsPerBlock;
-static_assert(kWarp % kSequencesAtOnce == 0, "a lane holds the length of each place in a slice");
+// A cell is one hidden unit of one sequence. All cells of a thread have the same unit, and a warp
+// covers the CTA's 16 units for two neighbouring sequences.
+constexpr int kSequencesAtOnce = kLstmThreads / kUnitsPerCta;
+static_assert(kWarp % kSequencesAtOnce == 0, "a slice's lengths are held one to a lane");
 
 template <int kSliceSize>
 constexpr int kCellsPerThread = ceil_div(kSliceSize, kSequencesAtOnce);
 
+// Which of the slice's sequences this thread's cell number `cell` belongs to.
 __device__ __forceinline__ int place_in_slice(int cell) {
-  return threadIdx.x / kUnitsPerBlock + cell * kSequencesAtOnce;
+  return threadIdx.x / kUnitsPerCta + cell * kSequencesAtOnce;
 }
 
-// Hides where a value came from, so that the compiler keeps it in a register. It would rather work
-// it out again at every step, where the whole CTA group waits for that.
+// Returns `value` through a shuffle, which forces the compiler to keep it in a register. Otherwise
+// it rematerialises the value at every step, on the critical path of the whole CTA group.
 __device__ __forceinline__ uint32_t opaque(uint32_t value) {
   return __shfl_sync(~0U, value, lane());
 }
 
 struct CtaPosition {
-  uint32_t group, first_unit;  // the CTA group among those of its direction, which is blockIdx.y
+  uint32_t group;  // among the groups of this CTA's direction, which is blockIdx.y
+  uint32_t first_unit;
 
   __device__ explicit CtaPosition(const LstmPlan& plan)
       : group(blockIdx.x / plan.ctas_per_group),
-        first_unit(blockIdx.x % plan.ctas_per_group * kUnitsPerBlock) {}
+        first_unit(blockIdx.x % plan.ctas_per_group * kUnitsPerCta) {}
 
-  // That of this thread's cells.
-  __device__ int unit() const { return first_unit + threadIdx.x % kUnitsPerBlock; }
+  // The hidden unit of this thread's cells.
+  __device__ int unit() const { return first_unit + threadIdx.x % kUnitsPerCta; }
 };
 
-// Each sequence keeps its own time, so that in either direction all start together, and one is
-// running for as long as the step is below its length.
-template <int kSize>
+// This thread's cells in one slice of the batch. Steps count from each sequence's own start, which
+// is its last element when time runs backward. So all sequences start at step 0, and a sequence is
+// running while the step is below its length.
+template <int kSliceSize>
 class Slice {
  public:
-  static constexpr int kCells = kCellsPerThread<kSize>;
+  static constexpr int kCells = kCellsPerThread<kSliceSize>;
 
   const int unit;
-  int longest;  // the same throughout the CTA group
+  int longest;  // the slice's largest length, the same in every thread of the CTA group
 
-  // `runs_backward` is about the order in which this kernel visits time.
+  // `runs_backward` means from the last time step to the first: the reverse direction's forward
+  // pass, or the other direction's backward pass.
   template <class Params>
   __device__ __forceinline__ Slice(const Params& params, int index, int unit, bool runs_backward)
       : unit(unit),
         units_(params.units),
         batch_(params.batch),
         row_step_(runs_backward ? -batch_ : batch_) {
-    const int place = index * kSize + lane();
+    const int place = index * kSliceSize + lane();
     int sequence = kAbsent, length = 0;
-    if (lane() < kSize && place < params.batch) {
+    if (lane() < kSliceSize && place < params.batch) {
       sequence = params.order != nullptr ? params.order[place] : place;
       const int64_t given = params.lengths != nullptr ? params.lengths[sequence] : params.steps;
       check_length(given, params.steps);
@@ -80,12 +85,14 @@ class Slice {
     }
   }
 
-  // Calls body(cell, place in a state) for this thread's cells that exist. The whole warp calls it.
+  // Calls body(cell, offset into a [batch, units] state) for each of this thread's cells that is in
+  // bounds. The whole warp must call this.
   template <class Body>
   __device__ __forceinline__ void for_each_cell(Body body) const {
 #pragma unroll
     for (int cell = 0; cell < kCells; ++cell) {
-      // Or the addresses of the first state would be kept through every step, for the last.
+      // Without `opaque`, the compiler would keep the addresses from the load of the initial state
+      // in registers through every step, to reuse them for the store of the final state.
       const int sequence = opaque(sequences_[cell]);
       if (sequence != kAbsent) body(cell, int64_t{sequence} * units_ + unit);
     }
@@ -95,7 +102,7 @@ class Slice {
     return step < lengths_[cell];
   }
 
-  // Calls body(cell, row) for those that run at `step`.
+  // Calls body(cell, time * batch + sequence) for each cell that is running at `step`.
   template <class Body>
   __device__ __forceinline__ void for_each_running(int step, Body body) const {
 #pragma unroll
@@ -122,20 +129,22 @@ class Slice {
   int sequences_[kCells], lengths_[kCells], first_rows_[kCells];
 };
 
-// At each step every block of a CTA group writes its units' part of a message, and then reads all
-// of it. A block calls put, send and receive in that order, over and over.
+// An all-gather across a CTA group, through a double buffer in global memory (in practice, L2). At
+// each step every CTA writes its units' part of a message, and then reads the whole message. A CTA
+// calls put, send and receive in that order, once for each step.
 //
-// Ordering: the block's barrier puts every thread's writes before one thread's release of the
-// counter, and another's acquire before every thread's reads. A block sends message n + 1 only
-// after it has read message n, so once n + 1 is complete, n + 2 can take the place of n.
+// Ordering: __syncthreads puts every thread's writes before one thread's release of the arrival
+// counter, and another thread's acquire before every thread's reads. Two buffers are enough: a CTA
+// sends message n + 1 only after it has read message n, so once n + 1 is complete, n + 2 may
+// overwrite n.
 //
-// The workspace starts as zeros, which stay in the units that pad the last chunk. The place of a
-// sequence that has ended keeps old values, which reach only that sequence's own, unused sums.
+// The workspace starts as zeros, and the units that pad the last chunk stay zero. A sequence that
+// has ended leaves stale values, which reach only its own column of the GEMM, and that is not used.
 template <class T, int kSliceSize, int kValues>
-class Exchange {
+class AllGather {
  public:
-  __device__ Exchange(void* workspace, const LstmPlan& plan, const CtaPosition& cta)
-      : ctas_per_group_(plan.ctas_per_group), to_other_(plan.message_bytes) {
+  __device__ AllGather(void* workspace, const LstmPlan& plan, const CtaPosition& cta)
+      : ctas_per_group_(plan.ctas_per_group), to_other_buffer_(plan.message_bytes) {
     const int64_t group = blockIdx.y * plan.groups_per_direction + cta.group;
     char* memory = static_cast<char*>(workspace) + group * plan.workspace_bytes_per_group();
     counter_ = reinterpret_cast<uint32_t*>(memory);
@@ -145,7 +154,8 @@ class Exchange {
     incoming_ = memory + kCounterBytes + sizeof(T) * (index(warp(), 0, 0) + lane() * kPack);
   }
 
-  // Where a chunk of units starts. A warp reads those of 8 sequences as 512 bytes in a row.
+  // An offset into a message, whose layout is [chunk][value][sequence][32 units]. A warp reads a
+  // chunk of 8 sequences as 512 contiguous bytes.
   __device__ static constexpr int index(int chunk, int value, int place) {
     return ((chunk * kValues + value) * kSliceSize + place) * kUnitsPerChunk;
   }
@@ -159,11 +169,12 @@ class Exchange {
     if (threadIdx.x == kSender) ptx::increment_and_release(counter_);
   }
 
-  // Waits for the whole message, which stays valid until the next `send`. Returns this lane's
-  // first 16 bytes of the chunk that has the warp's number.
+  // Waits for the whole message, which stays valid until the next `send`. Returns the address of
+  // this lane's first 16 bytes in chunk number warp().
   __device__ __forceinline__ const uint4* receive() {
     const auto* message = reinterpret_cast<const uint4*>(incoming_);
-    incoming_ += to_other_, outgoing_ += to_other_, to_other_ = -to_other_;
+    incoming_ += to_other_buffer_, outgoing_ += to_other_buffer_,
+        to_other_buffer_ = -to_other_buffer_;
     expected_ += ctas_per_group_;
     if (threadIdx.x == kReceiver) ptx::wait_and_acquire(counter_, expected_);
     __syncthreads();
@@ -171,11 +182,12 @@ class Exchange {
   }
 
  private:
-  // A release stalls its warp, so another one polls. With slices of 8 neither has any cells.
+  // The threads that signal and poll. A release stalls its warp, so they are in different warps:
+  // the last two, which have no cells when a slice has 8 sequences.
   static constexpr int kSender = kLstmThreads - kWarp, kReceiver = kSender - kWarp;
 
   const int ctas_per_group_;
-  int to_other_;  // the bytes from this message to the next, as two alternate
+  int to_other_buffer_;  // the offset in bytes from the current buffer to the other
   uint32_t expected_ = 0;
   uint32_t* counter_;
   char *outgoing_, *incoming_;

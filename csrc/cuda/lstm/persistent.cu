@@ -1,23 +1,24 @@
-// An LSTM layer's whole loop over time in one cooperative launch. A step of forward takes
-// z = x W_ih^T + b + h W_hh^T through the cell; one of backward takes dh and dc through the cell to
-// dz, and then forms dh = dz W_hh.
+// The persistent LSTM: all time steps of a layer in one cooperative launch, with W_hh held on chip.
 //
-// A CTA group of blocks runs one direction of a slice of the batch (kernels/lstm_plan.h). A thread
-// keeps the state of one or two cells in fp32 registers. At each step the CTA group exchanges h, or
-// dz, through L2 (cta_group.cuh), and each block multiplies all of it by its share of W_hh
-// (product.cuh). The next step waits for that exchange, so a block sends first, and does its
-// other loads and stores while the message is under way.
+//   forward step   z = x W_ih^T + b + h W_hh^T;  (h, c) = cell(z, c)
+//   backward step  (dz, dc) = cell_backward(dh, dc);  dh = dz W_hh
 //
-// A block reads its share of W_hh once. For each cell and step, forward reads 16 bytes and writes
-// 24, or 2 without a history; backward reads 22 and writes 8. Besides, each block of a CTA group
-// reads the whole message from L2: 2 bytes a cell in forward, and 8 in backward.
+// x W_ih^T comes from one GEMM over all steps, before the launch. A CTA group runs one direction of
+// a slice of the batch (params/lstm_plan.h). Each thread keeps the state of one or two cells in
+// registers. At each step the group all-gathers h, or dz, through L2 (cta_group.cuh), and each CTA
+// multiplies it by its part of W_hh (product.cuh). The all-gather is the critical path, so a CTA
+// sends first, and does its other loads and stores while the message is in flight.
+//
+// Memory traffic: a CTA reads its part of W_hh once. For each cell and step, forward reads 16 bytes
+// and writes 24, or 2 in inference; backward reads 22 and writes 8. Each CTA also reads the whole
+// message from L2: 2 bytes a cell in forward, and 8 in backward.
 #include "params/lstm_persistent.h"
 
 #include "cuda/common/tensor_core_launch.cuh"
 #include "cuda/lstm/product.cuh"
 #include "cuda/ptx/prefetch.cuh"
 
-// How many steps before their loads a cell's inputs are asked into L2; 0 for never.
+// How many steps ahead a cell's inputs are prefetched into L2; 0 turns prefetching off.
 #ifndef TORCH_EXT_TUNE_LSTM_PREFETCH_STEPS
 #define TORCH_EXT_TUNE_LSTM_PREFETCH_STEPS 2  // sweep: 0 1
 #endif
@@ -28,7 +29,7 @@ namespace torch_ext::cuda {
 
 constexpr int kPrefetchSteps = TORCH_EXT_TUNE_LSTM_PREFETCH_STEPS;
 
-// A load from DRAM can outlast the exchange, and hold up the loads of the message behind it.
+// Without a prefetch, a load from DRAM can outlast the all-gather and delay the message's loads.
 __device__ __forceinline__ void prefetch(const void* address) {
   if (kPrefetchSteps > 0) ptx::prefetch_into_l2(address);
 }
@@ -43,13 +44,14 @@ __device__ __forceinline__ T rounded(float value) {
   return bit_cast<T>(static_cast<uint16_t>(narrow_pair<T>(value, 0)));
 }
 
-template <class T, int kSize, class Product>
+// The forward pass of one slice, through all its steps.
+template <class T, int kSliceSize, class Product>
 __device__ __forceinline__ void run_slice(const PersistentForward& direction, int steps, int units,
-                                          const Slice<kSize>& slice, const Product& product,
-                                          typename Product::Message& exchange) {
-  constexpr int kCells = Slice<kSize>::kCells;
+                                          const Slice<kSliceSize>& slice, const Product& product,
+                                          typename Product::Gather& all_gather) {
+  constexpr int kCells = Slice<kSliceSize>::kCells;
   const int unit = slice.unit;
-  const bool keeps_history = direction.cell_before != nullptr;
+  const bool saves_for_backward = direction.cell_before != nullptr;
   const Column gates(direction.gates, units, unit);
   const Column cell_before(direction.cell_before, units, unit);
   const Column hidden_before(static_cast<T*>(direction.hidden_before), units, unit);
@@ -71,14 +73,14 @@ __device__ __forceinline__ void run_slice(const PersistentForward& direction, in
 
   const auto send_hidden = [&](int step) {
     if (step == slice.longest) return;
-    slice.for_each_running(step, [&](int cell, int) { exchange.put(cell, 0, h[cell]); });
-    exchange.send();
+    slice.for_each_running(step, [&](int cell, int) { all_gather.put(cell, 0, h[cell]); });
+    all_gather.send();
   };
   Gates<float> z[kCells] = {};
   const auto load_inputs = [&](int step) {
     slice.for_each_running(step, [&](int cell, int row) {
       z[cell] = for_gates([&](int gate) { return gates(row, gate); });
-      if (keeps_history) cell_before[row] = c[cell], hidden_before[row] = h[cell];
+      if (saves_for_backward) cell_before[row] = c[cell], hidden_before[row] = h[cell];
     });
     slice.for_each_running(step + kPrefetchSteps, [&](int, int row) {
       for (int gate = 0; gate < kLstmGates; ++gate) prefetch(&gates(row, gate));
@@ -88,13 +90,13 @@ __device__ __forceinline__ void run_slice(const PersistentForward& direction, in
   send_hidden(0);
   load_inputs(0);
   for (int step = 0; step < slice.longest; ++step) {
-    product.multiply(exchange);
+    product.multiply(all_gather);
     Gates<float> activated[kCells];
 #pragma unroll
     for (int cell = 0; cell < kCells; ++cell) {
-      const auto sums = product.sums_of(cell);
+      const auto recurrent = product.result_of(cell);
       const auto next = cell_forward(
-          for_gates([&](int gate) { return z[cell][gate] + bias[gate] + sums.values[gate]; }),
+          for_gates([&](int gate) { return z[cell][gate] + bias[gate] + recurrent.values[gate]; }),
           c[cell]);
       activated[cell] = next.gates;
       if (slice.is_running(cell, step)) c[cell] = next.cell, h[cell] = rounded<T>(next.hidden);
@@ -104,7 +106,7 @@ __device__ __forceinline__ void run_slice(const PersistentForward& direction, in
     load_inputs(step + 1);
     slice.for_each_running(step, [&](int cell, int row) {
       output[row] = h[cell];
-      if (!keeps_history) return;
+      if (!saves_for_backward) return;
       for (int gate = 0; gate < kLstmGates; ++gate) gates(row, gate) = activated[cell][gate];
     });
   }
@@ -115,15 +117,16 @@ __device__ __forceinline__ void run_slice(const PersistentForward& direction, in
   });
   slice.for_each_padding(steps, [&](int row) {
     output[row] = T{};
-    if (keeps_history) cell_before[row] = 0, hidden_before[row] = T{};
+    if (saves_for_backward) cell_before[row] = 0, hidden_before[row] = T{};
   });
 }
 
-template <class T, int kSize, class Product>
+// The backward pass of one slice, through all its steps.
+template <class T, int kSliceSize, class Product>
 __device__ __forceinline__ void run_slice(const PersistentBackward& direction, int steps, int units,
-                                          const Slice<kSize>& slice, const Product& product,
-                                          typename Product::Message& exchange) {
-  constexpr int kCells = Slice<kSize>::kCells;
+                                          const Slice<kSliceSize>& slice, const Product& product,
+                                          typename Product::Gather& all_gather) {
+  constexpr int kCells = Slice<kSliceSize>::kCells;
   const int unit = slice.unit;
   const Column gates(direction.gates, units, unit);
   const Column cell_before(direction.cell_before, units, unit);
@@ -164,17 +167,17 @@ __device__ __forceinline__ void run_slice(const PersistentBackward& direction, i
       const auto grads =
           cell_backward(gates, cell_before, dh[cell] + widened(grad_output), dc[cell]);
       dc[cell] = grads.cell_before;
-      dz[cell] = for_gates([&](int gate) { return rounded<T>(grads.sums[gate]); });
-      for (int gate = 0; gate < kLstmGates; ++gate) exchange.put(cell, gate, dz[cell][gate]);
+      dz[cell] = for_gates([&](int gate) { return rounded<T>(grads.preactivations[gate]); });
+      for (int gate = 0; gate < kLstmGates; ++gate) all_gather.put(cell, gate, dz[cell][gate]);
     });
-    exchange.send();
+    all_gather.send();
 
     load_inputs(step + 1);
     slice.for_each_running(step, [&](int cell, int row) { store_gradients(row, dz[cell]); });
 
-    product.multiply(exchange);
+    product.multiply(all_gather);
     slice.for_each_running(step,
-                           [&](int cell, int) { dh[cell] = product.sums_of(cell).values[0]; });
+                           [&](int cell, int) { dh[cell] = product.result_of(cell).values[0]; });
   }
 
   slice.for_each_cell([&](int cell, int64_t place) {
@@ -186,7 +189,7 @@ __device__ __forceinline__ void run_slice(const PersistentBackward& direction, i
 
 #endif
 
-// Two blocks to a multiprocessor leave 128 registers a thread, which larger slices exceed.
+// Two CTAs on an SM have 128 registers a thread, which is enough only for slices of 8.
 template <class Direction, class T, int kSliceSize>
 __global__ void __launch_bounds__(kLstmThreads, kSliceSize == 8 ? 2 : 1)
     lstm_persistent(const __grid_constant__ PersistentLstm<Direction> params) {
@@ -195,7 +198,7 @@ __global__ void __launch_bounds__(kLstmThreads, kSliceSize == 8 ? 2 : 1)
   const LstmPlan& plan = params.plan;
   const CtaPosition cta(plan);
   const Product product(params.units);
-  typename Product::Message exchange(params.workspace, plan, cta);
+  typename Product::Gather all_gather(params.workspace, plan, cta);
 
   for (int index = blockIdx.y; index < params.direction_count; index += gridDim.y) {
     const Direction& direction = params.directions[index];
@@ -204,7 +207,8 @@ __global__ void __launch_bounds__(kLstmThreads, kSliceSize == 8 ? 2 : 1)
     for (int slice = cta.group; slice * kSliceSize < params.batch;
          slice += plan.groups_per_direction) {
       run_slice<T>(direction, params.steps, params.units,
-                   Slice<kSliceSize>(params, slice, cta.unit(), runs_backward), product, exchange);
+                   Slice<kSliceSize>(params, slice, cta.unit(), runs_backward), product,
+                   all_gather);
     }
   }
 #else
@@ -228,7 +232,7 @@ const void* kernel_for(Dtype dtype, int slice_size) {
 template <class Direction>
 Status launch_cooperative(const PersistentLstm<Direction>& params, Stream stream) {
   const LstmPlan& plan = params.plan;
-  // In the stream, so that each replay of a graph starts its counters from zero too.
+  // The memset is in the stream, so that each replay of a CUDA graph also resets the counters.
   TORCH_EXT_RETURN_IF_ERROR(cudaMemsetAsync(params.workspace, 0, plan.workspace_bytes(), stream));
   const dim3 grid(plan.groups_per_direction * plan.ctas_per_group, plan.directions_at_once);
   void* arguments[] = {const_cast<PersistentLstm<Direction>*>(&params)};
@@ -256,7 +260,7 @@ Status describe_device(Dtype dtype, const LstmShape& shape, LstmDevice& device) 
     const void* kernel = shape.pass == LstmPass::Forward
                              ? kernel_for<PersistentForward>(dtype, kSliceSizes[i])
                              : kernel_for<PersistentBackward>(dtype, kSliceSizes[i]);
-    // Always the most there is, so that no thread lowers it under another's launch.
+    // Always opt in to the maximum, so that one host thread cannot lower it under another's launch.
     TORCH_EXT_RETURN_IF_ERROR(cudaFuncSetAttribute(
         kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, device.shared_bytes_per_block));
     TORCH_EXT_RETURN_IF_ERROR(cudaOccupancyMaxActiveBlocksPerMultiprocessor(

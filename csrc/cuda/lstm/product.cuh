@@ -1,15 +1,17 @@
-// A block's share of the product with W_hh, for its 16 units u and each sequence s of a slice:
+// The recurrent GEMM of the persistent LSTM. A CTA computes, for its 16 hidden units u and each
+// sequence s of a slice:
 //
-//   forward   sums[gate][u][s] = sum over v       of W_hh[gate][u][v] * h[s][v]
-//   backward  sum[u][s]        = sum over gate, v of W_hh[gate][v][u] * dz[s][gate][v]
+//   forward   z[gate][u][s] = sum over v       of W_hh[gate][u][v] * h[s][v]
+//   backward  dh[u][s]      = sum over gate, v of W_hh[gate][v][u] * dz[s][gate][v]
 //
-// The weights are mma's left operand, so that 8 sequences fill the right one. The warps alternate
-// at chunks of 32 units v, and add up through shared memory. So each weight, and each value of the
-// message, is needed by one lane alone: the message goes straight from L2 into registers, and the
-// weights lie in shared memory as that lane's own fragments.
+// The weights are operand A of mma.m16n8k16 and the message is operand B, so M is the units, N the
+// sequences, and K is v. The warps split K, taking chunks of 32 round-robin, and reduce their
+// partials through shared memory. So each element of A and of B is needed by one lane only: the
+// message goes straight from L2 into registers, and the weights lie in shared memory in fragment
+// order.
 //
-// The order within a sum is free. Lane t of each four takes a chunk's units 8t to 8t + 7, which is
-// one 16-byte load: the first four for one mma, and the rest for a second.
+// K is permuted within a chunk, in A and B alike. Lane t of a quad takes the units 8t to 8t + 7,
+// which is one 16-byte load. The first four feed one mma, and the other four a second.
 #pragma once
 
 #include "cuda/lstm/column.cuh"
@@ -27,55 +29,59 @@ namespace torch_ext::cuda {
 template <class T, int kSliceSize, LstmPass kPass>
 class RecurrentProduct {
   static constexpr bool kIsForward = kPass == LstmPass::Forward;
-  static constexpr int kValues = values_per_unit(kPass);
+  static constexpr int kValues = inputs_per_unit(kPass);
   static constexpr int kTiles = kSliceSize / 8;
-  // More than a hidden size of 1024 has would only cost registers.
+  // Capped at a warp's chunks for a hidden size of 1024. More would only cost registers.
   static constexpr int kChunksInFlight =
       std::min(TORCH_EXT_TUNE_LSTM_LOADS / kValues, 1024 / (kUnitsPerChunk * kLstmWarps));
   static_assert(kChunksInFlight > 0);
-  // A chunk's weights make a fragment for each half and gate. Slices of 8 are short of registers.
+  // A chunk has an A fragment for each gate and each of its two halves. Fragments are loaded a
+  // chunk ahead, or half a chunk for slices of 8, whose kernels have fewer registers.
   static constexpr int kFragments = 2 * kLstmGates;
   static constexpr int kFragmentsAhead = kSliceSize == 8 ? kFragments / 2 : kFragments;
-  // Backward adds the gates up, so it needs separate sums only to keep several mma under way.
+  // The independent accumulators. Forward has one for each gate. Backward sums over the gates, and
+  // has two only where it needs them to keep several mma in flight.
   static constexpr int kChains = kIsForward ? kLstmGates : kTiles < 4 ? 2 : 1;
 
  public:
-  using Message = Exchange<T, kSliceSize, kValues>;
+  using Gather = AllGather<T, kSliceSize, kValues>;
 
-  struct alignas(sums_per_unit(kPass) * sizeof(float)) Sums {
-    float values[sums_per_unit(kPass)];
+  // The GEMM's result for one cell.
+  struct alignas(outputs_per_unit(kPass) * sizeof(float)) Result {
+    float values[outputs_per_unit(kPass)];
   };
 
-  // This warp takes every chunk of the form warp + i * kLstmWarps. Below, it counts them by i.
+  // A warp takes the chunks warp + i * kLstmWarps. In this class, `chunk` means that i.
   __device__ explicit RecurrentProduct(int units)
       : units_(units),
         chunks_(opaque(((units - 1) / kUnitsPerChunk + kLstmWarps - warp()) / kLstmWarps)) {
-    // The partial sums come first, and then the weights.
+    // Shared memory holds the split-K partials, and then the weights.
     extern __shared__ uint4 lstm_shared[];
     const uint32_t first = ptx::shared_address(lstm_shared);
     const int first_fragment = warp() * kFragments * kWarp + lane();
     fragments_ = opaque(first + partial_offset(kLstmWarps, 0, 0) + first_fragment * sizeof(uint4));
-    sums_out_ = opaque(first + partial_offset(warp(), fragment_col(0, 0), fragment_row(0)));
-    sums_in_ = opaque(first + partial_offset(0, place_in_slice(0), threadIdx.x % kUnitsPerBlock));
+    partials_out_ = opaque(first + partial_offset(warp(), fragment_col(0, 0), fragment_row(0)));
+    partials_in_ = opaque(first + partial_offset(0, place_in_slice(0), threadIdx.x % kUnitsPerCta));
   }
 
-  // Needs no barrier, as a thread stores only what it will load itself.
+  // Copies the CTA's part of W_hh into shared memory. No barrier is needed, because each thread
+  // stores only the fragments that it will load itself.
   __device__ __forceinline__ void load_weights(const Strided<const void>& weight,
                                                int first_unit) const {
     const Column<const uint16_t> rows(weight, 0);
-    const int own = first_unit + lane() / 4, first_chunk = warp();
+    const int m = first_unit + lane() / 4, first_chunk = warp();
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks_; ++chunk) {
-      const int other = (first_chunk + chunk * kLstmWarps) * kUnitsPerChunk + lane() % 4 * 8;
+      const int k = (first_chunk + chunk * kLstmWarps) * kUnitsPerChunk + lane() % 4 * 8;
 #pragma unroll 1
       for (int gate = 0; gate < kLstmGates; ++gate) {
-        const auto element = [&](int down, int across) -> uint32_t {
-          if (own + down >= units_ || other + across >= units_) return 0;
-          return __ldg(kIsForward ? &rows[gate * units_ + own + down] + other + across
-                                  : &rows[gate * units_ + other + across] + own + down);
+        const auto element = [&](int dm, int dk) -> uint32_t {
+          if (m + dm >= units_ || k + dk >= units_) return 0;
+          return __ldg(kIsForward ? &rows[gate * units_ + m + dm] + k + dk
+                                  : &rows[gate * units_ + k + dk] + m + dm);
         };
-        const auto pair = [&](int down, int across) {
-          return element(down, across) | element(down, across + 1) << 16;
+        const auto pair = [&](int dm, int dk) {
+          return element(dm, dk) | element(dm, dk + 1) << 16;
         };
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
@@ -86,58 +92,59 @@ class RecurrentProduct {
     }
   }
 
-  // Waits for the message that was sent last, and multiplies it. The whole block calls this.
-  __device__ __forceinline__ void multiply(Message& exchange) const {
-    Accumulators sums = {};
-    // The first weights are fetched while the message is under way.
+  // The main loop: waits for the latest message, multiplies it, and leaves each warp's partials in
+  // shared memory. The whole CTA must call this.
+  __device__ __forceinline__ void multiply(Gather& all_gather) const {
+    Accumulators accumulators = {};
+    // The first A fragments are loaded while the all-gather is in flight.
     const uint4* fragments = in_shared<uint4>(fragments_);
     uint4 weights[kFragmentsAhead];
 #pragma unroll
     for (int j = 0; j < kFragmentsAhead; ++j) {
       if (chunks_ > 0) weights[j] = fragments[fragment_index(0, j)];
     }
-    const uint4* message = exchange.receive();
+    const uint4* message = all_gather.receive();
 
-    // Whatever has been used makes room at once for what comes next.
+    // A software pipeline: as soon as an mma has consumed registers, their next load is issued.
     Chunk loaded[kChunksInFlight];
 #pragma unroll
     for (int i = 0; i < kChunksInFlight; ++i) {
       if (i < chunks_) load(message + i * kMessageStride, loaded[i]);
     }
 #pragma unroll 1
-    for (int left = chunks_; left > 0; left -= kChunksInFlight) {
+    for (int remaining = chunks_; remaining > 0; remaining -= kChunksInFlight) {
       message += kChunksInFlight * kMessageStride;
 #pragma unroll
       for (int i = 0; i < kChunksInFlight; ++i) {
-        if (i >= left) break;
+        if (i >= remaining) break;
 #pragma unroll
         for (int j = 0; j < kFragments; ++j) {
           const int gate = j % kLstmGates, half = j / kLstmGates, next = j + kFragmentsAhead;
           uint4& weight = weights[j % kFragmentsAhead];
-          accumulate(weight, loaded[i][gate % kValues], half, sums[gate % kChains]);
+          accumulate(weight, loaded[i][gate % kValues], half, accumulators[gate % kChains]);
           const int chunk = i + next / kFragments;
-          if (chunk < left) weight = fragments[fragment_index(chunk, next % kFragments)];
+          if (chunk < remaining) weight = fragments[fragment_index(chunk, next % kFragments)];
         }
-        if (i + kChunksInFlight < left) load(message + i * kMessageStride, loaded[i]);
+        if (i + kChunksInFlight < remaining) load(message + i * kMessageStride, loaded[i]);
       }
       fragments += fragment_index(kChunksInFlight, 0);
     }
-    store_partial(sums);
+    store_partial(accumulators);
     __syncthreads();
   }
 
-  // The result of `multiply` for one of this thread's cells.
-  __device__ __forceinline__ Sums sums_of(int cell) const {
+  // Reduces the warps' partials from `multiply`, for one of this thread's cells.
+  __device__ __forceinline__ Result result_of(int cell) const {
     if (kSliceSize < kSequencesAtOnce && place_in_slice(cell) >= kSliceSize) return {};
     const auto partial = [&](int warp) {
-      return *in_shared<Sums>(sums_in_ + partial_offset(warp, cell * kSequencesAtOnce, 0));
+      return *in_shared<Result>(partials_in_ + partial_offset(warp, cell * kSequencesAtOnce, 0));
     };
-    Sums total = partial(0);
+    Result total = partial(0);
 #pragma unroll
     for (int warp = 1; warp < kLstmWarps; ++warp) {
-      const Sums more = partial(warp);
+      const Result more = partial(warp);
 #pragma unroll
-      for (int i = 0; i < sums_per_unit(kPass); ++i) total.values[i] += more.values[i];
+      for (int i = 0; i < outputs_per_unit(kPass); ++i) total.values[i] += more.values[i];
     }
     return total;
   }
@@ -146,61 +153,62 @@ class RecurrentProduct {
   using Chunk = uint4[kValues][kTiles];
   using Accumulators = Accumulator<kSliceSize>[kChains];
 
-  static constexpr int kMessageStride = Message::index(kLstmWarps, 0, 0) / kPack;
+  static constexpr int kMessageStride = Gather::index(kLstmWarps, 0, 0) / kPack;
 
   template <class Element>
   __device__ static Element* in_shared(uint32_t address) {
     return static_cast<Element*>(__cvta_shared_to_generic(address));
   }
 
-  // In bytes.
+  // The offset in bytes of a warp's partial for one sequence and unit.
   __device__ static constexpr uint32_t partial_offset(int warp, uint32_t place, int unit) {
-    return (warp * kSliceSize + place) / 2 * partial_sum_bytes(kPass) +
-           (place % 2 * kUnitsPerBlock + unit) * sizeof(Sums);
+    return (warp * kSliceSize + place) / 2 * partial_bytes(kPass) +
+           (place % 2 * kUnitsPerCta + unit) * sizeof(Result);
   }
 
-  // From one of this thread's fragments to another.
+  // The offset of an A fragment from this thread's first one, in units of uint4.
   __device__ static constexpr int fragment_index(int chunk, int fragment) {
     return (chunk * kLstmWarps * kFragments + fragment) * kWarp;
   }
 
-  // Past L1, where nothing would be used twice.
+  // Loads a chunk's B fragments. They bypass L1, since each is read only once.
   __device__ __forceinline__ static void load(const uint4* first, Chunk& chunk) {
 #pragma unroll
     for (int value = 0; value < kValues; ++value) {
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        chunk[value][tile] = __ldcg(first + Message::index(0, value, 8 * tile) / kPack);
+        chunk[value][tile] = __ldcg(first + Gather::index(0, value, 8 * tile) / kPack);
       }
     }
   }
 
   __device__ __forceinline__ static void accumulate(const uint4& a, const uint4 (&b)[kTiles],
-                                                    int half, Accumulator<kSliceSize>& sums) {
+                                                    int half,
+                                                    Accumulator<kSliceSize>& accumulator) {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
-      ptx::mma<T>(sums[tile], {a.x, a.y, a.z, a.w}, half == 0 ? b[tile].x : b[tile].z,
+      ptx::mma<T>(accumulator[tile], {a.x, a.y, a.z, a.w}, half == 0 ? b[tile].x : b[tile].z,
                   half == 0 ? b[tile].y : b[tile].w);
     }
   }
 
-  __device__ __forceinline__ void store_partial(Accumulators& sums) const {
-    for_each_element(sums[0], [&](float first, int tile, int i) {
-      Sums own{first};
+  __device__ __forceinline__ void store_partial(Accumulators& accumulators) const {
+    for_each_element(accumulators[0], [&](float first, int tile, int i) {
+      Result partial{first};
 #pragma unroll
       for (int chain = 1; chain < kChains; ++chain) {
         if constexpr (kIsForward) {
-          own.values[chain] = sums[chain][tile][i];
+          partial.values[chain] = accumulators[chain][tile][i];
         } else {
-          own.values[0] += sums[chain][tile][i];
+          partial.values[0] += accumulators[chain][tile][i];
         }
       }
-      *in_shared<Sums>(sums_out_ + partial_offset(0, 8 * tile + i % 2, i / 2 * 8)) = own;
+      *in_shared<Result>(partials_out_ + partial_offset(0, 8 * tile + i % 2, i / 2 * 8)) = partial;
     });
   }
 
   const int units_, chunks_;
-  uint32_t fragments_, sums_out_, sums_in_;  // where this thread's start in shared memory
+  uint32_t fragments_, partials_out_, partials_in_;  // this thread's shared-memory addresses
 };
 
 }  // namespace torch_ext::cuda

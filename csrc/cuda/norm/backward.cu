@@ -1,15 +1,18 @@
-// RMSNorm and layer norm, backward: dx = (v - u * mean(u * v) - mean(v)) * rstd, with
-// u = (x - mean) * rstd and v = dy * gamma.
+// RMSNorm and layer norm, backward, with u = (x - mean) * rstd and v = dy * gamma:
 //
-// A block is one share: it walks rows with a grid stride and keeps each in registers, so dy and x
-// are read once and dx, or its codes, written once. Its part of dgamma stays in registers to the
-// end.
+//   dx     = (v - u * mean(u * v) - mean(v)) * rstd      (RMSNorm has no mean and no mean(v))
+//   dgamma = sum over rows of dy * u
+//   dbeta  = sum over rows of dy
+//
+// Each block is one split of the rows, which it takes in a grid-stride loop. A row group holds its
+// row in registers, so dy and x are read once, and dx is written once, quantised or not. The block
+// accumulates dgamma and dbeta in registers, and writes one row of partials for host code to add.
 #include "cuda/common/row_group.cuh"
 #include "cuda/norm/quantise.cuh"
 #include "cuda/norm/weights.cuh"
 #include "params/norm.h"
 
-// Whether a block asks its next aligned rows into L2, so that memory stays busy while it computes.
+// Whether the Aligned kernels prefetch their next rows into L2, to overlap memory with arithmetic.
 #ifndef TORCH_EXT_TUNE_NORM_PREFETCHES
 #define TORCH_EXT_TUNE_NORM_PREFETCHES 0  // sweep: 1
 #endif
@@ -18,20 +21,21 @@ namespace torch_ext::cuda {
 
 enum class Norm { Rms, Layer };
 
-// A block's sums down the columns, for one chunk of them.
+// A thread's accumulator for dgamma or dbeta, over its columns of one chunk.
 template <class W, class Group>
-struct ColumnSums {
+struct ColumnAccumulator {
   static constexpr int kPacks = Group::kPacks;
 
   Values<W> packs[kPacks] = {};
 
-  // A long row leaves the sums no room to stay: each chunk's go to memory at once.
-  __device__ __forceinline__ void flush(const Rows& shares, const Group& group, Span chunk,
+  // Adds the accumulator to the block's partials in global memory, and clears it. Long rows do this
+  // after every chunk, because the next chunk needs the registers.
+  __device__ __forceinline__ void flush(const Rows& partials, const Group& group, Span chunk,
                                         bool is_first_row) {
-    const Row<W> share(shares, blockIdx.x, chunk);
+    const Row<W> partial(partials, blockIdx.x, chunk);
     group.for_each_pack([&](int pack, int col) {
-      const Pack<W> before = is_first_row ? Pack<W>{} : share.load(col);
-      share.store(col, generate([&](int i) { return before[i] + packs[pack][i]; }));
+      const Pack<W> before = is_first_row ? Pack<W>{} : partial.load(col);
+      partial.store(col, generate([&](int i) { return before[i] + packs[pack][i]; }));
       packs[pack] = {};
     });
   }
@@ -45,16 +49,16 @@ struct ColumnSums {
     return found;
   }
 
-  // Adds the block's row groups in order, and writes the share.
-  __device__ __forceinline__ void finish(const Rows& shares, int cols) const {
-    __shared__ W staged[kPack][kSharedBlockThreads];
-    const Row<W, Group::kAligned> share(shares, blockIdx.x, {0, cols});
+  // Reduces over the block's row groups in a fixed order, and writes the block's partials.
+  __device__ __forceinline__ void finish(const Rows& partials, int cols) const {
+    __shared__ W staged[kPack][kMultiRowBlockThreads];
+    const Row<W, Group::kAligned> partial(partials, blockIdx.x, {0, cols});
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       Values<W> total = packs[pack];
       if (blockDim.y > 1) {
-        __syncthreads();  // the last pack has been read
+        __syncthreads();  // wait until the previous pack has been read
         for (int i = 0; i < kPack; ++i) staged[i][thread] = total[i];
         __syncthreads();
 #pragma unroll 1
@@ -63,12 +67,12 @@ struct ColumnSums {
               generate([&](int i) { return total[i] + staged[i][group * blockDim.x + thread]; });
         }
       }
-      if (threadIdx.y == 0) share.store(Group::col(pack), total);
+      if (threadIdx.y == 0) partial.store(Group::col(pack), total);
     }
   }
 };
 
-// One row's inputs, and the sweeps over them.
+// One row's x and dy in registers, and the passes over them.
 template <class T, class Group, Norm kNorm>
 class BackwardRow {
   using W = opmath_t<T>;
@@ -79,13 +83,14 @@ class BackwardRow {
       : params_(params),
         group_(group),
         mean_(kNorm == Norm::Layer ? static_cast<const W*>(params.mean)[group.row] : 0),
-        // A row group with no row adds zeros to the column sums, whatever row 0 holds.
+        // A group past the last row must add zeros to dgamma, even if row 0's rstd is NaN.
         rstd_(group.has_row ? static_cast<const W*>(params.rstd)[group.row] : 0) {
     if (!group.has_row) mean_ = 0;
   }
 
-  // The first sweep: finds the row's means, and adds its terms to the column sums.
-  __device__ __forceinline__ void sum(ColumnSums<W, Group>& dgamma, ColumnSums<W, Group>& dbeta) {
+  // The first pass: computes mean(u * v) and mean(v), and accumulates dgamma and dbeta.
+  __device__ __forceinline__ void sum(ColumnAccumulator<W, Group>& dgamma,
+                                      ColumnAccumulator<W, Group>& dbeta) {
     W sum_uv = 0, sum_v = 0;
     group_.for_each_chunk([&](Span chunk) {
       load(chunk);
@@ -107,19 +112,20 @@ class BackwardRow {
       sum_v += chunk_v;
       if (group_.is_long()) {
         const bool is_first_row = group_.row == blockIdx.x;
-        dgamma.flush(params_.dgamma_shares, group_, chunk, is_first_row);
-        if (kNorm == Norm::Layer) dbeta.flush(params_.dbeta_shares, group_, chunk, is_first_row);
+        dgamma.flush(params_.dgamma_partials, group_, chunk, is_first_row);
+        if (kNorm == Norm::Layer) dbeta.flush(params_.dbeta_partials, group_, chunk, is_first_row);
       }
     });
     mean_uv_ = group_.sum(sum_uv) / static_cast<W>(params_.cols);
     if constexpr (kNorm == Norm::Layer) mean_v_ = group_.sum(sum_v) / static_cast<W>(params_.cols);
   }
 
-  // A later sweep: calls start(chunk)(col, dx) for each pack of each chunk. A dx that is not finite
-  // makes its column of `witness` NaN, since zero times it is added there.
+  // A later pass: computes dx. For each chunk, start(chunk) returns a body(col, dx), which is
+  // called for each pack. If `nan_sink` is given, 0 * dx is added to it, so that a dx that is not
+  // finite makes its column NaN.
   template <class Start>
   __device__ __forceinline__ void for_each_dx(Start start,
-                                              ColumnSums<W, Group>* witness = nullptr) {
+                                              ColumnAccumulator<W, Group>* nan_sink = nullptr) {
     group_.for_each_chunk([&](Span chunk) {
       if (group_.is_long()) load(chunk);
       const auto body = start(chunk);
@@ -129,26 +135,27 @@ class BackwardRow {
         const auto dx = generate([&](int i) {
           return (centred_v(dy_[pack][i], gamma[i]) - u(pack, i) * mean_uv_) * rstd_;
         });
-        if (witness != nullptr) {
-          Values<W>& sums = witness->packs[pack];
+        if (nan_sink != nullptr) {
+          Values<W>& sums = nan_sink->packs[pack];
           sums = generate([&](int i) { return fma(dx[i], W{0}, sums[i]); });
         }
         body(col, dx);
       });
-      if (witness != nullptr && group_.is_long() && witness->has_nan()) {
-        witness->flush(params_.dgamma_shares, group_, chunk, /*is_first_row=*/false);
+      if (nan_sink != nullptr && group_.is_long() && nan_sink->has_nan()) {
+        nan_sink->flush(params_.dgamma_partials, group_, chunk, /*is_first_row=*/false);
       }
     });
   }
 
-  __device__ __forceinline__ W own_scale() {
-    W largest = 0;
+  // The row's quantisation scale, from the amax of dx. It costs one more pass.
+  __device__ __forceinline__ W rowwise_scale() {
+    W amax = 0;
     for_each_dx([&](Span) {
       return [&](int, const Values<W>& dx) {
-        for (const W value : dx.elements) largest = fmax(largest, fabs(value));
+        for (const W value : dx.elements) amax = fmax(amax, fabs(value));
       };
     });
-    return row_scale(params_.quantisation.format, group_.max(largest), mean_uv_);
+    return row_scale(params_.quantisation.format, group_.max(amax), mean_uv_);
   }
 
  private:
@@ -161,8 +168,8 @@ class BackwardRow {
     return (x_[pack][i] - mean_) * rstd_;
   }
 
-  // Fused, the product's rounding error would be all that is left in a row of one element, and
-  // rstd would magnify it.
+  // v - mean(v), with no FMA. In a row of one element the result must be exactly zero: an FMA would
+  // leave the rounding error of v, and rstd would magnify it.
   __device__ __forceinline__ W centred_v(W dy, W gamma) const {
     return kNorm == Norm::Layer ? unfused_product(dy, gamma) - mean_v_ : dy * gamma;
   }
@@ -174,10 +181,11 @@ class BackwardRow {
   Pack<T> x_[kPacks], dy_[kPacks];
 };
 
-// Calls write(row group, row, dgamma) for each of the block's rows, once its means are known.
+// The main loop. For each of the block's rows, runs the first pass and then the epilogue
+// write(group, row, dgamma).
 template <class T, class Group, Norm kNorm, class Write>
-__device__ __forceinline__ void walk_rows(const NormBackward& params, Write write) {
-  ColumnSums<opmath_t<T>, Group> dgamma, dbeta;
+__device__ __forceinline__ void for_each_row(const NormBackward& params, Write write) {
+  ColumnAccumulator<opmath_t<T>, Group> dgamma, dbeta;
   for (int64_t row_block = blockIdx.x; row_block * blockDim.y < params.rows;
        row_block += gridDim.x) {
     if constexpr (TORCH_EXT_TUNE_NORM_PREFETCHES && Group::kAligned) {
@@ -191,14 +199,14 @@ __device__ __forceinline__ void walk_rows(const NormBackward& params, Write writ
     write(group, row, dgamma);
   }
   if (Group(params, 0).is_long()) return;
-  dgamma.finish(params.dgamma_shares, params.cols);
-  if constexpr (kNorm == Norm::Layer) dbeta.finish(params.dbeta_shares, params.cols);
+  dgamma.finish(params.dgamma_partials, params.cols);
+  if constexpr (kNorm == Norm::Layer) dbeta.finish(params.dbeta_partials, params.cols);
 }
 
 template <class T, class Group>
 __global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward(
     const __grid_constant__ NormBackward params) {
-  walk_rows<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto&) {
+  for_each_row<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
       const auto target = group.template part_of<T>(params.dx, chunk);
       return [=](int col, const auto& dx) { target.store(col, dx); };
@@ -212,11 +220,12 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward_quantis
   using W = opmath_t<T>;
   const Quantisation& quantisation = params.quantisation;
   const Encoder encode(quantisation.format);
-  walk_rows<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto& dgamma) {
+  for_each_row<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto& dgamma) {
     const bool is_rowwise = quantisation.row_scales != nullptr;
-    const W scale = is_rowwise ? row.own_scale() : quantisation.scale.get<W>();
-    if (is_rowwise && group.is_leader())
+    const W scale = is_rowwise ? row.rowwise_scale() : quantisation.scale.get<W>();
+    if (is_rowwise && group.is_leader()) {
       static_cast<W*>(quantisation.row_scales)[group.row] = scale;
+    }
 
     const Scaler<W> scaled(scale, quantisation.divide);
     const W offset = quantisation.offset.get<W>();
@@ -227,14 +236,15 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward_quantis
         target.store(col, encode(values));
       };
     };
-    row.for_each_dx(write_codes, /*witness=*/&dgamma);  // codes can hide NaN and infinity
+    // Saturation hides NaN and infinity from a loss scaler, so they are reported through dgamma.
+    row.for_each_dx(write_codes, /*nan_sink=*/&dgamma);
   });
 }
 
 template <class T, class Group>
 __global__ __launch_bounds__(kMaxRowGroupThreads) void layer_norm_backward(
     const __grid_constant__ NormBackward params) {
-  walk_rows<T, Group, Norm::Layer>(params, [&](const auto& group, auto& row, auto&) {
+  for_each_row<T, Group, Norm::Layer>(params, [&](const auto& group, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
       const auto residual_grad = group.template part_of<T>(params.residual_grad, chunk);
       const auto target = group.template part_of<T>(params.dx, chunk);
@@ -249,11 +259,11 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void layer_norm_backward(
 template <>
 Status launch(const NormBackward& params, Stream stream) {
   const auto start = [&](void (*kernel)(NormBackward), int packs) {
-    kernel<<<params.shares, row_group_block(params.cols, packs), 0, stream>>>(params);
+    kernel<<<params.splits, row_group_block(params.cols, packs), 0, stream>>>(params);
   };
   return dispatch(params.x.dtype, [&]<class T> {
     if (params.mean != nullptr) {
-      // It has a second sum for each column, and so half the columns.
+      // Layer norm also accumulates dbeta, so a thread has the registers for half as many columns.
       choose_row_group<T, (kPacksPerThread<T> + 1) / 2>(
           [&]<class Group> { start(layer_norm_backward<T, Group>, Group::kPacks); }, params.cols,
           params.x, params.dy, params.dx, params.residual_grad);

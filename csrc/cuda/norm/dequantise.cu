@@ -1,6 +1,7 @@
 // Dequantisation: out = (decode(code) - offset) * scale.
 //
-// Each thread decodes one of the 256 codes into a table for its block, then looks up one pack.
+// A block first decodes all 256 codes into a table in shared memory. Each thread then looks up one
+// pack of 8 elements.
 #include "cuda/common/elementwise.cuh"
 #include "params/quantise.h"
 

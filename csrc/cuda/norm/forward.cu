@@ -1,7 +1,7 @@
 // RMSNorm and layer norm, forward: y = (x - mean) * rstd * gamma + beta.
 //
-// A row group holds its row in registers, so x is read once and y written once. Layer norm sums the
-// squares after it has subtracted the mean, which a large mean cannot upset.
+// A row group holds its row in registers, so x is read once and y written once. Layer norm takes
+// the variance in a second pass, as mean((x - mean)^2), so a large mean causes no cancellation.
 #include "cuda/common/row_group.cuh"
 #include "cuda/norm/weights.cuh"
 #include "params/norm.h"
@@ -14,15 +14,15 @@ __device__ __forceinline__ void normalise(const NormForward& params) {
   const Group group(params, blockIdx.x);
   Pack<T> x[Group::kPacks];
 
-  // The mean over the row of term(x), which is only called for columns that exist.
-  const auto mean_of = [&](bool is_first_sweep, auto term) {
+  // The mean of term(x) over the row. The first pass also loads x.
+  const auto mean_of = [&](bool is_first_pass, auto term) {
     W sum = 0;
     group.for_each_chunk([&](Span chunk) {
-      if (is_first_sweep || group.is_long()) group.load(params.x, chunk, x);
+      if (is_first_pass || group.is_long()) group.load(params.x, chunk, x);
       W chunk_sum = 0;
       group.for_each_pack([&](int pack, int col) {
-        // The first sweep's terms are zero where x is.
-        const int count = is_first_sweep ? kPack : cols_before(chunk.cols, col);
+        // Columns past the end load as zero. The first pass has term(0) = 0, so it needs no mask.
+        const int count = is_first_pass ? kPack : cols_before(chunk.cols, col);
 #pragma unroll
         for (int i = 0; i < kPack; ++i) {
           if (i < count) chunk_sum += term(x[pack][i]);

@@ -1,4 +1,4 @@
-// Scaling and encoding a pack.
+// The epilogue of the quantised RMSNorm backward: scaling a pack, and encoding it in 8 bits.
 #pragma once
 
 #include "cuda/common/math.cuh"
@@ -7,7 +7,7 @@
 
 namespace torch_ext::cuda {
 
-// value / scale or value * scale, rounded as IEEE arithmetic would, so that ties stay ties.
+// value / scale or value * scale, correctly rounded, so that the encoder sees exact ties as ties.
 template <class W>
 class Scaler;
 
@@ -24,12 +24,12 @@ class Scaler<double> {
   bool divide_;
 };
 
-// A division costs a multiplication by the reciprocal and one correction by the remainder.
+// Divides by multiplying with the reciprocal, and corrects the quotient once by its remainder.
 template <>
 class Scaler<float> {
  public:
   __device__ Scaler(float scale, bool divide) {
-    // A power of two on both sides keeps the reciprocal and the remainder normal numbers.
+    // Scaling dividend and divisor by a power of two keeps the reciprocal and the remainder normal.
     const float balance = fabsf(scale) < 0x1p-64F ? 0x1p64F : fabsf(scale) > 0x1p64F ? 0x1p-64F : 1;
     factor_ = divide ? balance : scale;
     divisor_ = divide ? scale * balance : 1;
@@ -40,7 +40,7 @@ class Scaler<float> {
     const float dividend = __fmul_rn(value, factor_);
     const float estimate = __fmul_rn(dividend, reciprocal_);
     const float corrected = fmaf(fmaf(-estimate, divisor_, dividend), reciprocal_, estimate);
-    return corrected == corrected ? corrected : estimate;  // infinity has no remainder
+    return corrected == corrected ? corrected : estimate;  // an infinite quotient corrects to NaN
   }
 
  private:
@@ -51,7 +51,7 @@ static __device__ const hifloat8::EncodingTable kHiFloat8Table = hifloat8::make_
 
 class Encoder {
  public:
-  // The whole block must call this.
+  // Copies HiFloat8's table into shared memory, so the whole block must call this.
   __device__ explicit Encoder(CodeFormat format) : format_(format) {
     if (format != CodeFormat::HiFloat8) return;
     const int threads = blockDim.x * blockDim.y;

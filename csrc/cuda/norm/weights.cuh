@@ -1,12 +1,11 @@
-// A norm's gamma or beta: one row, of T or its opmath type, that the cache serves to every row
-// group.
+// Loading a norm's gamma or beta: one row, of T or its opmath type, which stays in cache.
 #pragma once
 
 #include "cuda/common/row.cuh"
 
 namespace torch_ext::cuda {
 
-// The front file hands weights over dense and aligned, so only a tail goes element by element.
+// Host code passes the weights dense and aligned. Absent weights read as `if_absent`.
 template <class T, bool kAligned>
 __device__ __forceinline__ Values<opmath_t<T>> load_weights(const ConstRows& weights, Span span,
                                                             int col, opmath_t<T> if_absent) {

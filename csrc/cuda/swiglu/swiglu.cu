@@ -1,6 +1,7 @@
 // SwiGLU: out = input * silu(gate), with silu(g) = g * sigmoid(g).
 //
-// One pack to a thread. Forward moves 3 elements per result and backward 5.
+// Each thread takes one pack of 8 elements. Forward reads two tensors and writes one. Backward
+// recomputes the sigmoid, and so reads three and writes two.
 #include "params/swiglu.h"
 
 #include "cuda/common/elementwise.cuh"
@@ -28,7 +29,7 @@ __global__ void swiglu_backward(const __grid_constant__ SwigluBackward params) {
   const Pack<T> input = at.load<T>(params.input);
   const Pack<T> gate = at.load<T>(params.gate);
 
-  // The small factors meet first, so that nothing overflows unless the result does.
+  // `input` is multiplied in last, so that no intermediate overflows unless the result does.
   Values<opmath_t<T>> grad_input, grad_gate;
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {

@@ -12,7 +12,7 @@
 namespace torch_ext {
 namespace {
 
-// Dimensions [first, end), innermost first, with neighbours merged where their strides allow.
+// Coalesces the dimensions [first, end) where their strides allow. Empty if too many remain.
 std::optional<RowLayout> merge(const Tensor& tensor, int64_t first, int64_t end) {
   RowLayout layout{.dims = 0};
   for (int64_t dim = end - 1; dim >= first; --dim) {
@@ -28,7 +28,7 @@ std::optional<RowLayout> merge(const Tensor& tensor, int64_t first, int64_t end)
       layout.strides[layout.dims++] = stride;
     }
   }
-  // With the stride 0, a single row, such as a bias, serves for every row that a kernel asks for.
+  // A single row, such as a bias, gets the stride 0, which broadcasts it to every row index.
   return layout.dims > 0 ? layout : RowLayout{.dims = 1, .sizes = {1}, .strides = {0}};
 }
 
@@ -39,10 +39,13 @@ std::optional<BasicRows<Void>> describe(const Tensor& tensor, Void* data, int64_
   const int64_t row_dims = tensor.dim() - col_dims;
   const auto rows = merge(tensor, 0, row_dims), cols = merge(tensor, row_dims, tensor.dim());
   if (tensor.is_neg() || !rows || !cols || cols->dims > 1) return {};
-  return BasicRows<Void>{data, dtype, cols->sizes[0] > 1 ? cols->strides[0] : 1, *rows};
+  return BasicRows<Void>{.data = data,
+                         .dtype = dtype,
+                         .col_stride = cols->sizes[0] > 1 ? cols->strides[0] : 1,
+                         .layout = *rows};
 }
 
-// Before a guard asks the device's driver anything, which would fail with a less useful message.
+// Checks the device before the DeviceGuard is made, which would fail with a less useful message.
 c10::Device supported_device(const char* op, const char* name, const Tensor& tensor) {
   TORCH_CHECK(tensor.defined(), op, ": ", name, " must be a tensor, but is None");
   const c10::Device device = tensor.device();
@@ -66,6 +69,11 @@ bool holds(const c10::SymBool& condition) {
   return condition.expect_true(__FILE__, __LINE__);
 }
 
+bool is_env_flag_set(const char* name) {
+  const char* setting = std::getenv(name);
+  return setting != nullptr && std::string_view(setting) == "1";
+}
+
 std::ostream& operator<<(std::ostream& stream, Spelled spelled) {
   return stream << "torch." << c10::getDtypeNames(spelled.type).first;
 }
@@ -82,7 +90,8 @@ Call::Call(const char* op, const char* first_name, const Tensor& first,
   check(is_float(this->type), type ? "dtype" : first_name,
         " must be float16, bfloat16, float32 or float64, but is ", Spelled{this->type});
   check_device(first_name, first);
-  // Only `raw` gets here under that mode, whose allocations would have no data.
+  // Under FakeTensorMode our allocations would have no data. Only torch_ext.raw can get here in
+  // that mode, because it bypasses the dispatcher.
   using namespace c10::impl;
   check(is_meta() || !TorchDispatchModeTLS::get_mode(TorchDispatchModeKey::FAKE),
         "cannot run under a FakeTensorMode: trace torch_ext.functional instead");
@@ -173,16 +182,15 @@ Tensor Call::dense(const Tensor& tensor, ScalarType element_type) {
       tensor.is_contiguous() && !tensor.is_neg()) {
     return tensor;
   }
-  // A fresh host tensor is pageable, so its upload has read it on return, with no wait for the
-  // device.
+  // An upload goes through a fresh, pageable host copy. A non-blocking copy from pageable memory
+  // has read its source when it returns, so this is safe and does not synchronise.
   const bool is_upload = tensor.device() != device;
   const Tensor source = is_upload ? tensor.to(element_type, false, /*copy=*/true) : tensor;
   return copies_.emplace_back(empty(tensor.sym_sizes(), element_type).copy_(source, is_upload));
 }
 
 void Call::log(std::string_view path, std::string_view reason) const {
-  const char* setting = std::getenv("TORCH_EXT_LOG");
-  if (setting == nullptr || std::string_view(setting) != "1") return;
+  if (!is_env_flag_set("TORCH_EXT_LOG")) return;
   const std::string line =
       c10::str("torch_ext: ", op, ": ", path, " on ", device, " in ", Spelled{type},
                reason.empty() ? "" : ", because ", reason, "\n");

@@ -32,13 +32,17 @@ constexpr bool is_float(ScalarType type) {
   return type == at::kHalf || type == at::kBFloat16 || type == at::kFloat || type == at::kDouble;
 }
 
-// Of a float type, or one of a single byte.
+// The kernels' name for `type`, which must be a float type or have a size of one byte.
 Dtype kernel_type(ScalarType type);
 
-// A comparison of sizes that the compiler may know only as symbols. It then checks when it runs.
+// Evaluates a condition on sizes. If torch.compile cannot decide it from symbolic sizes, this
+// returns true and the condition becomes a run-time assertion.
 bool holds(const c10::SymBool& condition);
 
-// Prints as Python spells the type.
+// Whether the environment variable `name` is "1". It is read anew at each call.
+bool is_env_flag_set(const char* name);
+
+// Prints a type as Python spells it, such as torch.float16.
 struct Spelled {
   ScalarType type;
 };
@@ -75,19 +79,20 @@ class Call {
                   std::string_view meaning) const;
   void check_sizes(std::string_view name, const Tensor& tensor, Sizes expected,
                    std::string_view meaning) const;
-  // The call's type and the given sizes.
+  // Checks that the tensor has the call's device and type, and the given sizes.
   void check_tensor(std::string_view name, const Tensor& tensor, Sizes expected,
                     std::string_view meaning) const;
-  // A vector of integers, on the call's device or the host.
+  // Checks that the tensor holds integers, and is on the call's device or the host.
   void check_indices(std::string_view name, const Tensor& tensor) const;
 
   Tensor empty(Sizes sizes) const { return empty(sizes, type); }
   Tensor empty(Sizes sizes, ScalarType element_type) const;
 
-  // The last `col_dims` dimensions make a row. A tensor whose strides cannot be described that way
-  // is copied, and the copy lives as long as the call. Undefined tensors give absent operands.
+  // Describes a kernel's input. Its last `col_dims` dimensions make a row. A tensor whose strides
+  // cannot be described that way is copied, and the copy lives as long as the call. Undefined
+  // tensors give absent operands.
   ConstRows read(const Tensor& tensor, int64_t col_dims = 1);
-  // Here the strides must allow it: see has_rows.
+  // Describes a kernel's output. That cannot be a copy, so has_rows must be true of it.
   static Rows write(const Tensor& tensor, int64_t col_dims = 1);
   static bool has_rows(const Tensor& tensor, int64_t col_dims);
 
@@ -110,7 +115,7 @@ class Call {
     if (params.rows > 0 && params.cols > 0) device::launch(device, params);
   }
 
-  // Tells the path that the call takes, if TORCH_EXT_LOG=1.
+  // Prints which kernel or fallback the call takes, and why, if TORCH_EXT_LOG=1.
   void log(std::string_view path, std::string_view reason = {}) const;
 
  private:

@@ -1,4 +1,10 @@
-// The host code's one door to a device. The simulator's build replaces device.cpp and nothing else.
+// Launching a kernel on the CPU or a GPU, and the facts about a GPU that host code needs.
+//
+// device.cpp is the only host file that includes CUDA's headers or calls its runtime, so the
+// simulator's build replaces that file alone. Host code also calls into the .cu files, through
+// three functions that need no CUDA header: cuda::launch (below), cuda::target_for
+// (tensor_cores.cpp) and cuda::describe_device (lstm/persistent.cpp). TORCH_EXT_WITH_CUDA guards
+// each of those calls.
 #pragma once
 
 #include <c10/core/Device.h>
@@ -20,11 +26,16 @@ int compute_capability(c10::Device device);  // 10 * major + minor
 void check_launch(cuda::Status status);
 
 template <class Params>
+void launch_on_gpu(c10::Device device, const Params& params) {
+  if constexpr (TORCH_EXT_WITH_CUDA) check_launch(cuda::launch(params, current_stream(device)));
+}
+
+template <class Params>
 void launch(c10::Device device, const Params& params) {
   if (device.is_cpu()) {
     cpu::launch(params);
-  } else if constexpr (TORCH_EXT_WITH_CUDA) {
-    check_launch(cuda::launch(params, current_stream(device)));
+  } else {
+    launch_on_gpu(device, params);
   }
 }
 

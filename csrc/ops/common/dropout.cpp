@@ -18,10 +18,10 @@ Dropout DropoutSource::describe(Call& call) const {
 DropoutSource check_dropout(const Call& call, const char* p_name, double p, const Tensor& seeds,
                             int64_t uses) {
   call.check(p >= 0 && p <= 1, p_name, " must be between 0 and 1, but is ", p);
-  if (!seeds.defined()) return {p};
+  if (!seeds.defined()) return {.p = p};
   call.check_type("seeds", seeds, at::kLong);
   call.check_sizes("seeds", seeds, {uses}, "one for each use of dropout");
-  return {p, seeds.contiguous()};
+  return {.p = p, .seeds = seeds.contiguous()};
 }
 
 DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool is_training,
@@ -38,8 +38,13 @@ DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool 
 void dropout_add(Call& call, const DropoutSource& dropout, const Tensor& input,
                  const Tensor& residual, const Tensor& out, const Tensor& keep) {
   const auto [rows, cols] = Extent(input);
-  call.launch(DropoutAdd{rows, cols, call.read(input), call.read(residual), dropout.describe(call),
-                         Call::write(out), Call::write(keep)});
+  call.launch(DropoutAdd{.rows = rows,
+                         .cols = cols,
+                         .input = call.read(input),
+                         .residual = call.read(residual),
+                         .dropout = dropout.describe(call),
+                         .out = Call::write(out),
+                         .keep = Call::write(keep)});
 }
 
 }  // namespace torch_ext

@@ -1,4 +1,4 @@
-// Dropout as the front files see it.
+// Dropout in host code: checking p, drawing seeds, and launching dropout-add.
 #pragma once
 
 #include "ops/common/call.h"
@@ -6,15 +6,16 @@
 
 namespace torch_ext {
 
-// With neither a seed nor a stored mask nothing is dropped or scaled, whatever p is.
+// Where a dropout mask comes from. With neither seeds nor a stored mask, nothing is dropped or
+// scaled, whatever p is.
 struct DropoutSource {
   double p = 0;
   Tensor seeds;            // int64, one for each use of dropout in the call
-  int64_t seed_index = 0;  // this use's
-  Tensor stored;           // bytes, non-zero keeps
+  int64_t seed_index = 0;  // which of `seeds` applies
+  Tensor stored;           // a saved mask; non-zero bytes keep
 
   explicit operator bool() const { return seeds.defined() || stored.defined(); }
-  DropoutSource use(int64_t index) const { return {p, seeds, index}; }
+  DropoutSource use(int64_t index) const { return {.p = p, .seeds = seeds, .seed_index = index}; }
   Dropout describe(Call& call) const;
 };
 
@@ -22,7 +23,7 @@ struct DropoutSource {
 DropoutSource check_dropout(const Call& call, const char* p_name, double p,
                             const Tensor& seeds = {}, int64_t uses = 1);
 
-// The same, with seeds from the device's generator if anything is to be dropped.
+// Checks p, and draws `uses` seeds from the device's generator if anything is to be dropped.
 DropoutSource draw_dropout(const Call& call, const char* p_name, double p, bool is_training,
                            int64_t uses = 1);
 

@@ -10,16 +10,16 @@
 namespace torch_ext {
 namespace {
 
-// cuBLAS takes the distance between rows as an int, and ATen hands it on as it is.
-bool has_distant_rows(const Tensor& matrix) {
+// cuBLAS takes the leading dimension as an int, and ATen passes it on without making a copy.
+bool overflows_leading_dimension(const Tensor& matrix) {
   return std::max(matrix.stride(-1), matrix.stride(-2)) > INT_MAX && !matrix.is_contiguous();
 }
 
 Tensor as_operand(const Tensor& matrix, ScalarType type) {
-  return (has_distant_rows(matrix) ? matrix.contiguous() : matrix).to(type);
+  return (overflows_leading_dimension(matrix) ? matrix.contiguous() : matrix).to(type);
 }
 
-// The operands have one type, which the device can multiply.
+// Picks the ATen call. `a` and `b` must already have the type from gemm_operand_type.
 void multiply(Tensor out, const Tensor& a, const Tensor& b, const Tensor& addend) {
   const ScalarType type = out.scalar_type();
   const bool widens = type != a.scalar_type();
@@ -43,7 +43,7 @@ void multiply(Tensor out, const Tensor& a, const Tensor& b, const Tensor& addend
 
 ScalarType gemm_operand_type(c10::Device device, ScalarType type) {
   // ATen has no product with a wider result on the CPU, none for bf16 before Ampere, and none for
-  // fp16 once it has been told to sum in fp16.
+  // fp16 if allow_fp16_accumulation is set.
   const bool upcasts = device.is_cpu() ||
                        (type == at::kBFloat16 && device::compute_capability(device) < 80) ||
                        (type == at::kHalf && at::globalContext().allowFP16AccumulationCuBLAS());
@@ -59,7 +59,7 @@ void gemm_into(const Tensor& out, const Tensor& a, const Tensor& b, const Tensor
   const ScalarType type = gemm_operand_type(a.device(), a.scalar_type());
   if (c10::elementSize(type) > out.itemsize()) {
     out.copy_(gemm(type, a, b, addend));
-  } else if (has_distant_rows(out)) {
+  } else if (overflows_leading_dimension(out)) {
     out.copy_(gemm(out.scalar_type(), a, b, addend));
   } else {
     multiply(out, as_operand(a, type), as_operand(b, type),

@@ -1,12 +1,13 @@
-// Matrix products through ATen, summed in fp32. Operands are matrices, or batches of them; the
-// result has their type or the opmath one.
+// GEMMs through ATen, with fp32 accumulation. Operands are matrices, or batches of them. The result
+// has their type or its opmath type.
 #pragma once
 
 #include "ops/common/call.h"
 
 namespace torch_ext {
 
-// The type in which the device multiplies matrices of `type`. Loops convert to it once, beforehand.
+// The type in which the device multiplies matrices of `type`. A loop of GEMMs should convert its
+// weights to this type once, beforehand.
 ScalarType gemm_operand_type(c10::Device device, ScalarType type);
 
 // out = a b + addend. The addend is optional and broadcasts; it may be `out` itself.

@@ -16,7 +16,7 @@ struct Dimension {
 std::vector<Dimension> long_dimensions(const View& view) {
   std::vector<Dimension> dimensions;
   for (size_t i = 0; i < view.sizes.size(); ++i) {
-    if (view.sizes[i] > 1) dimensions.push_back({view.strides[i], view.sizes[i]});
+    if (view.sizes[i] > 1) dimensions.push_back({.stride = view.strides[i], .size = view.sizes[i]});
   }
   return dimensions;
 }
@@ -31,8 +31,8 @@ int64_t last_element(const View& view) {
   return last;
 }
 
-// Each stride steps over all that the smaller ones reach, as it does in any slice of a dense
-// tensor.
+// Whether each stride exceeds the extent of all dimensions with smaller strides, as in any slice of
+// a dense tensor. If so, no two elements overlap.
 bool is_nested(std::vector<Dimension> dimensions) {
   std::ranges::sort(dimensions, {}, &Dimension::stride);
   int64_t reach = 0;
@@ -69,7 +69,7 @@ bool overlap_partly(const View& a, const View& b) {
   if (is_empty(a) || last_element(a) < b.start || last_element(b) < a.start) return false;
   if (std::vector<Dimension> both = long_dimensions(a); both == long_dimensions(b)) {
     if (a.start == b.start) return false;
-    both.push_back({std::abs(a.start - b.start), 2});
+    both.push_back({.stride = std::abs(a.start - b.start), .size = 2});
     if (is_nested(both)) return false;
   }
   const std::vector<int64_t> of_a = sorted_elements(a);

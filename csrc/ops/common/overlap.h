@@ -1,4 +1,5 @@
-// Whether elements share memory. The answers are exact, so interleaved views are told apart.
+// Memory-overlap tests for `out=` arguments. They are exact, so views that interleave without
+// sharing an element do not count as overlapping.
 #pragma once
 
 #include <cstdint>
@@ -14,7 +15,9 @@ struct View {
   template <class Tensor>
   static View of(const Tensor& tensor) {
     const auto address = reinterpret_cast<intptr_t>(tensor.const_data_ptr());
-    return {address / tensor.element_size(), tensor.sizes(), tensor.strides()};
+    return {.start = address / tensor.element_size(),
+            .sizes = tensor.sizes(),
+            .strides = tensor.strides()};
   }
 };
 

@@ -1,5 +1,5 @@
-// Parts of a general path on the CPU's threads. Small GEMMs gain little from several threads, so
-// each thread takes whole ones, and keeps their operands in its own cache.
+// Running independent parts of an op on the CPU's threads. Small GEMMs gain little from several
+// threads, so each thread takes whole GEMMs, and keeps their operands in its own cache.
 #pragma once
 
 #include <c10/util/FunctionRef.h>

@@ -1,4 +1,4 @@
-// How a front file puts its functions under torch.ops.torch_ext.
+// Registering C++ functions as ops under torch.ops.torch_ext.
 #pragma once
 
 #include <torch/csrc/autograd/autograd_not_implemented_fallback.h>
@@ -9,8 +9,8 @@
 
 namespace torch_ext {
 
-// One function serves every device and meta. Gradients are the Python layer's business: an op that
-// is differentiated on its own raises an error.
+// One function serves every device and meta. Autograd is defined in Python, so differentiating one
+// of these ops directly raises an error.
 inline void define(torch::Library& library, const std::string& schema, torch::CppFunction kernel,
                    const std::vector<at::Tag>& tags = {at::Tag::pt2_compliant_tag}) {
   const std::string name = schema.substr(0, schema.find('('));
@@ -30,8 +30,8 @@ void define(torch::Library& library, const std::string& schema,
   define(library, schema, torch::CppFunction(Function()), tags);
 }
 
-// For an op that reads lengths or ends on the host in some calls. Those calls use the overload
-// `reads_host`, whose tag keeps torch.compile from capturing them in a CUDA graph.
+// For an op that reads sequence lengths or group ends on the host in some calls. Those calls use
+// the overload `reads_host`, whose tag keeps torch.compile from capturing them in a CUDA graph.
 template <auto kFunction>
 void define_with_host_overload(torch::Library& library, std::string schema) {
   define<kFunction>(library, schema);

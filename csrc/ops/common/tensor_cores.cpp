@@ -1,7 +1,5 @@
 #include "ops/common/tensor_cores.h"
 
-#include <cstdlib>
-
 namespace torch_ext {
 
 int running_target(c10::Device device) {
@@ -21,8 +19,7 @@ const char* tensor_core_unsupported_reason(const Call& call) {
 }
 
 MatrixUnit matrix_unit(const Call& call) {
-  const char* setting = std::getenv("TORCH_EXT_FORCE_MMA_SYNC");
-  const bool is_forced = setting != nullptr && std::string_view(setting) == "1";
+  const bool is_forced = is_env_flag_set("TORCH_EXT_FORCE_MMA_SYNC");
   // setup.py always builds 9.0 as 90a, which only Hopper itself runs.
   const bool is_hopper =
       device::compute_capability(call.device) == 90 && running_target(call.device) == 90;

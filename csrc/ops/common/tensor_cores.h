@@ -9,27 +9,26 @@ namespace torch_ext {
 // The compiled target that a GPU runs, as 10 * major + minor; 0 if the build has none for it.
 int running_target(c10::Device device);
 
-// Why the target or the type rules them out, for the log; null if neither does.
+// Why the tensor-core kernels cannot run for this target and type, for the log; null if they can.
 const char* tensor_core_unsupported_reason(int target, ScalarType type);
 const char* tensor_core_unsupported_reason(const Call& call);
 
-// TORCH_EXT_FORCE_MMA_SYNC=1 lets one Hopper GPU test both.
+// wgmma on Hopper, and mma.sync elsewhere. TORCH_EXT_FORCE_MMA_SYNC=1 selects mma.sync on Hopper
+// too, so that one GPU can test both.
 MatrixUnit matrix_unit(const Call& call);
 
 constexpr const char* name_of(MatrixUnit unit) {
   return unit == MatrixUnit::Wgmma ? "wgmma kernel" : "mma.sync kernel";
 }
 
-// Whether cp.async and TMA can read the tensor where it lies: the last dimension is dense, and the
+// Whether cp.async and TMA can read the tensor without a copy: the last dimension is dense, and the
 // start and the other strides are positive multiples of 16 bytes.
 bool has_aligned_rows(const Tensor& tensor);
 
-// For structs that have no CPU kernel.
+// Launches a kernel that has no CPU version.
 template <class Params>
 void launch_on_gpu(const Call& call, const Params& params) {
-  if constexpr (TORCH_EXT_WITH_CUDA) {
-    device::check_launch(cuda::launch(params, device::current_stream(call.device)));
-  }
+  device::launch_on_gpu(call.device, params);
 }
 
 }  // namespace torch_ext

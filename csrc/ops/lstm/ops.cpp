@@ -5,6 +5,22 @@
 namespace torch_ext {
 namespace {
 
+// Takes the arguments that both schemas start with, in their order.
+Lstm checked_lstm(Call& call, const Tensor& input, const Tensor& hidden, const Tensor& cell,
+                  at::TensorList weights, const OptionalTensor& lengths, int64_t layers,
+                  bool is_bidirectional, const DropoutSource& dropout) {
+  return Lstm(call,
+              {.input = input,
+               .hidden = hidden,
+               .cell = cell,
+               .weights = weights.vec(),
+               .lengths = or_undefined(lengths),
+               .layers = layers,
+               .is_bidirectional = is_bidirectional,
+               .dropout = dropout},
+              LstmNames{});
+}
+
 std::tuple<Tensor, Tensor, Tensor, Tensor> lstm_forward(const Tensor& input, const Tensor& hidden,
                                                         const Tensor& cell, at::TensorList weights,
                                                         const OptionalTensor& lengths,
@@ -13,16 +29,8 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> lstm_forward(const Tensor& input, con
                                                         bool keeps_reserve) {
   Call call("lstm", "input", input);
   const DropoutSource dropout = check_dropout(call, "dropout", p, or_undefined(seeds), layers - 1);
-  const Lstm lstm(call,
-                  {.input = input,
-                   .hidden = hidden,
-                   .cell = cell,
-                   .weights = weights.vec(),
-                   .lengths = or_undefined(lengths),
-                   .layers = layers,
-                   .is_bidirectional = is_bidirectional,
-                   .dropout = dropout},
-                  LstmNames{});
+  const Lstm lstm =
+      checked_lstm(call, input, hidden, cell, weights, lengths, layers, is_bidirectional, dropout);
   const LstmResults results = lstm.forward(keeps_reserve);
   return {results.output, results.hidden, results.cell, results.reserve};
 }
@@ -36,16 +44,8 @@ std::vector<Tensor> lstm_backward(const Tensor& input, const Tensor& hidden, con
                                   bool wants_input_grad) {
   Call call("lstm", "input", input);
   const DropoutSource dropout = check_dropout(call, "dropout", p);
-  const Lstm lstm(call,
-                  {.input = input,
-                   .hidden = hidden,
-                   .cell = cell,
-                   .weights = weights.vec(),
-                   .lengths = or_undefined(lengths),
-                   .layers = layers,
-                   .is_bidirectional = is_bidirectional,
-                   .dropout = dropout},
-                  LstmNames{});
+  const Lstm lstm =
+      checked_lstm(call, input, hidden, cell, weights, lengths, layers, is_bidirectional, dropout);
   const LstmGradients grads =
       lstm.backward(reserve, {.output = grad_output, .hidden = grad_hidden, .cell = grad_cell},
                     LstmGradientNames{}, wants_input_grad);

@@ -16,9 +16,10 @@ ConstRows read_weights(Call& call, const Norm& norm, const Tensor& weights) {
                    norm.dims);
 }
 
-// Enough shares to occupy the device, and few enough that their sums are small beside the input.
-// The count does not depend on the number of threads, and so neither does the result.
-int64_t count_shares(const Call& call, const Extent& extent, int64_t element_size) {
+// How many splits the dgamma reduction has: enough to occupy the device, and few enough that their
+// partials are small beside the input. The count, and so the result, does not depend on the number
+// of CPU threads.
+int64_t count_splits(const Call& call, const Extent& extent, int64_t element_size) {
   const auto [rows, cols] = extent;
   if (call.device.is_cpu()) {
     return std::min(ceil_div(rows, 32), std::max<int64_t>(16, (1 << 20) / cols));
@@ -50,9 +51,10 @@ void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGra
   const Extent extent(norm.x, norm.dims);
   const bool is_layer_norm = norm.mean.defined();
   const ScalarType opmath = opmath_type(norm.x.scalar_type());
-  const int64_t shares = norm.x.numel() > 0 ? count_shares(call, extent, norm.x.element_size()) : 0;
-  const Tensor dgamma_shares = call.empty({shares, extent.cols}, opmath);
-  const Tensor dbeta_shares = is_layer_norm ? call.empty({shares, extent.cols}, opmath) : Tensor();
+  const int64_t splits = norm.x.numel() > 0 ? count_splits(call, extent, norm.x.element_size()) : 0;
+  const Tensor dgamma_partials = call.empty({splits, extent.cols}, opmath);
+  const Tensor dbeta_partials =
+      is_layer_norm ? call.empty({splits, extent.cols}, opmath) : Tensor();
   call.launch(
       NormBackward{.rows = extent.rows,
                    .cols = extent.cols,
@@ -64,17 +66,17 @@ void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGra
                    .residual_grad = call.read(gradients.residual_grad, norm.dims),
                    .dx = Call::write(gradients.dx, norm.dims),
                    .quantisation = gradients.quantisation,
-                   .shares = shares,
-                   .dgamma_shares = Call::write(dgamma_shares),
-                   .dbeta_shares = Call::write(dbeta_shares)});
+                   .splits = splits,
+                   .dgamma_partials = Call::write(dgamma_partials),
+                   .dbeta_partials = Call::write(dbeta_partials)});
 
-  const auto add_up = [&](const Tensor& total, const Tensor& parts) {
+  const auto add_up = [&](const Tensor& total, const Tensor& partials) {
     if (!total.defined()) return;
     Tensor flat = total.view({extent.cols});
-    at::sum_out(flat, parts, 0);
+    at::sum_out(flat, partials, 0);
   };
-  add_up(gradients.dgamma, dgamma_shares);
-  add_up(gradients.dbeta, dbeta_shares);
+  add_up(gradients.dgamma, dgamma_partials);
+  add_up(gradients.dbeta, dbeta_partials);
 }
 
 }  // namespace torch_ext

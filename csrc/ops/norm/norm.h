@@ -6,7 +6,7 @@
 
 namespace torch_ext {
 
-// What forward and backward have in common. A mean makes it a layer norm.
+// The operands that forward and backward share. It is a layer norm if `mean` is defined.
 struct Norm {
   Tensor x;
   int64_t dims;  // the trailing dimensions that are normalised together

@@ -1,4 +1,4 @@
-// RMSNorm, its plain and quantised backward passes, and the way back from their codes.
+// The RMSNorm ops: forward, the plain and quantised backward passes, and dequantisation.
 #include <ATen/ExpandUtils.h>
 
 #include <cmath>
@@ -10,7 +10,7 @@
 namespace torch_ext {
 namespace {
 
-// x's leading dimensions, and then ones.
+// The shape of a per-row statistic: that of x, with its last `dims` sizes set to 1.
 at::SymDimVector per_row_sizes(const Tensor& x, int64_t dims) {
   at::SymDimVector sizes(x.sym_sizes());
   std::fill(sizes.end() - dims, sizes.end(), 1);
@@ -31,7 +31,8 @@ int64_t check_gamma(const Call& call, const Tensor& gamma, const Tensor& x) {
   return gamma.dim();
 }
 
-// With `shape` this is torch.nn's function, whose weight is optional.
+// With `shape`, this follows torch.nn.functional.rms_norm: its argument names, and an optional
+// weight. Without it, gamma is required and gives the normalised shape.
 std::tuple<Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTensor& weight,
                                             at::OptionalSymIntArrayRef shape, double eps) {
   Call call(shape ? "rms_norm" : "rms_norm_forward", shape ? "input" : "x", x);
@@ -44,7 +45,7 @@ std::tuple<Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTenso
     }
   }
   const int64_t dims = shape ? std::ssize(*shape) : check_gamma(call, gamma, x);
-  // As in PyTorch, it may be negative.
+  // As in PyTorch, eps may be negative.
   call.check(!std::isnan(eps), "eps must be a number, but is ", eps);
 
   const Tensor y = call.empty(x.sym_sizes()),
@@ -68,8 +69,8 @@ Norm check_backward(const Call& call, const Tensor& dy, const Tensor& x, const T
 
 NormGradients allocate_gradients(const Call& call, const Norm& norm, ScalarType dx_type) {
   const Sizes sizes = norm.x.sym_sizes();
-  return {call.empty(sizes, dx_type),
-          call.empty(sizes.slice(sizes.size() - norm.dims), call.opmath)};
+  return {.dx = call.empty(sizes, dx_type),
+          .dgamma = call.empty(sizes.slice(sizes.size() - norm.dims), call.opmath)};
 }
 
 // Without gamma, `dims` tells how many dimensions were normalised.
@@ -101,10 +102,10 @@ CodeFormat check_format(const Call& call, const char* name, ScalarType storage) 
   }
 }
 
-void check_number(const Call& call, const char* name, const Tensor& number) {
-  call.check(holds(number.sym_numel().sym_eq(1)), name, " must have one element, but has shape ",
-             number.sym_sizes());
-  if (!number.is_cpu()) call.check_device(name, number);
+void check_scalar(const Call& call, const char* name, const Tensor& scalar) {
+  call.check(holds(scalar.sym_numel().sym_eq(1)), name, " must have one element, but has shape ",
+             scalar.sym_sizes());
+  if (!scalar.is_cpu()) call.check_device(name, scalar);
 }
 
 void check_scale_type(const Call& call, const char* name, const Tensor& scale) {
@@ -116,23 +117,23 @@ void check_scale_type(const Call& call, const char* name, const Tensor& scale) {
 void check_offset(const Call& call, const char* name, const OptionalTensor& offset) {
   if (!offset) return;
   call.check_indices(name, *offset);
-  check_number(call, name, *offset);
+  check_scalar(call, name, *offset);
 }
 
-Number read_number(Call& call, const OptionalTensor& number) {
-  if (!number) return {};
-  if (number->is_cpu()) return {.on_host = number->to(call.opmath).item<double>()};
-  return {.on_device = call.dense(*number, call.opmath).const_data_ptr()};
+ScalarArgument read_scalar(Call& call, const OptionalTensor& scalar) {
+  if (!scalar) return {};
+  if (scalar->is_cpu()) return {.on_host = scalar->to(call.opmath).item<double>()};
+  return {.on_device = call.dense(*scalar, call.opmath).const_data_ptr()};
 }
 
-Number read_scale(Call& call, const char* name, const Tensor& scale) {
-  const Number number = read_number(call, scale);
+ScalarArgument read_scale(Call& call, const char* name, const Tensor& scale) {
+  const ScalarArgument scalar = read_scalar(call, scale);
   if (scale.is_cpu()) {
-    call.check(number.on_host > 0 && std::isfinite(number.on_host), name,
+    call.check(scalar.on_host > 0 && std::isfinite(scalar.on_host), name,
                " must be positive and finite in ", Spelled{call.opmath}, ", but is ",
                scale.item<double>());
   }
-  return number;
+  return scalar;
 }
 
 std::tuple<Tensor, Tensor> rms_norm_backward_quant(const Tensor& dy, const Tensor& x,
@@ -144,13 +145,15 @@ std::tuple<Tensor, Tensor> rms_norm_backward_quant(const Tensor& dy, const Tenso
   const Norm norm = check_backward(call, dy, x, rstd, gamma, check_gamma(call, gamma, x));
   const CodeFormat format = check_format(call, "dst_type", storage);
   check_scale_type(call, "scale_x", scale);
-  check_number(call, "scale_x", scale);
+  check_scalar(call, "scale_x", scale);
   check_offset(call, "offset_x", offset);
 
   NormGradients gradients = allocate_gradients(call, norm, storage);
   if (!call.is_meta()) {
-    gradients.quantisation = {format, div_mode, read_scale(call, "scale_x", scale),
-                              read_number(call, offset)};
+    gradients.quantisation = {.format = format,
+                              .divide = div_mode,
+                              .scale = read_scale(call, "scale_x", scale),
+                              .offset = read_scalar(call, offset)};
     call.log("row kernel");
     norm_backward(call, norm, dy, gradients);
   }
@@ -184,7 +187,7 @@ Tensor dequantize(const Tensor& codes, const Tensor& scale, const OptionalTensor
   check_scale_type(call, "scale", scale);
   const bool is_one_scale = scale.sym_numel() == 1;
   if (is_one_scale) {
-    check_number(call, "scale", scale);
+    check_scalar(call, "scale", scale);
   } else {
     call.check_device("scale", scale);
     call.check(
@@ -203,13 +206,14 @@ Tensor dequantize(const Tensor& codes, const Tensor& scale, const OptionalTensor
                     .codes = call.read(codes, dims),
                     .format = format,
                     .divide = div_mode,
-                    .offset = read_number(call, offset),
+                    .offset = read_scalar(call, offset),
                     .out = Call::write(out, dims)};
   if (!is_one_scale) {
     params.scales = call.read(call.dense(scale, call.opmath).expand(codes.sizes()));
   } else {
-    // The row-wise scale of a single row has dimensions, and may rightly be NaN.
-    params.scale = scale.dim() == 0 ? read_scale(call, "scale", scale) : read_number(call, scale);
+    // Only a 0-d scale must be positive and finite. Any other may be the row-wise scale of a single
+    // row, which is NaN if that row was not finite.
+    params.scale = scale.dim() == 0 ? read_scale(call, "scale", scale) : read_scalar(call, scale);
   }
   call.log("row kernel");
   call.launch(params);

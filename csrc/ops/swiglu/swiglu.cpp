@@ -1,4 +1,4 @@
-// SwiGLU: input * silu(gate), apart or packed side by side with the gate first.
+// The SwiGLU ops: input * silu(gate), from two tensors or from one that packs [gate, input].
 #include "params/swiglu.h"
 
 #include "ops/common/call.h"
@@ -8,7 +8,8 @@
 namespace torch_ext {
 namespace {
 
-// The longest rows that every tensor has, so that dense tensors are one row whatever their shape.
+// The most trailing dimensions that coalesce into a row in all of `tensors`. Dense tensors become a
+// single row, whatever their shape.
 int64_t common_col_dims(std::initializer_list<std::reference_wrapper<const Tensor>> tensors) {
   int64_t dims = tensors.begin()->get().dim();
   const auto has_rows = [&](const Tensor& tensor) { return Call::has_rows(tensor, dims); };
@@ -27,8 +28,11 @@ void forward(Call& call, const Tensor& input, const Tensor& gate, const Tensor& 
   }
   call.log("row kernel");
   const auto [rows, cols] = Extent(input, dims);
-  call.launch(SwigluForward{rows, cols, call.read(input, dims), call.read(gate, dims),
-                            Call::write(out, dims)});
+  call.launch(SwigluForward{.rows = rows,
+                            .cols = cols,
+                            .input = call.read(input, dims),
+                            .gate = call.read(gate, dims),
+                            .out = Call::write(out, dims)});
 }
 
 void backward(Call& call, const Tensor& grad_out, const Tensor& input, const Tensor& gate,
@@ -37,9 +41,13 @@ void backward(Call& call, const Tensor& grad_out, const Tensor& input, const Ten
   call.log("row kernel, backward");
   const int64_t dims = common_col_dims({grad_out, input, gate, grad_input});
   const auto [rows, cols] = Extent(input, dims);
-  call.launch(SwigluBackward{rows, cols, call.read(grad_out, dims), call.read(input, dims),
-                             call.read(gate, dims), Call::write(grad_input, dims),
-                             Call::write(grad_gate, dims)});
+  call.launch(SwigluBackward{.rows = rows,
+                             .cols = cols,
+                             .grad_out = call.read(grad_out, dims),
+                             .input = call.read(input, dims),
+                             .gate = call.read(gate, dims),
+                             .grad_input = Call::write(grad_input, dims),
+                             .grad_gate = Call::write(grad_gate, dims)});
 }
 
 struct Halves {
