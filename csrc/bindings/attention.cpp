@@ -72,7 +72,7 @@ Softmax padded_softmax(const Call& call, const Tensor& scores, const Tensor& mas
   check_mask_type(call, "pad_mask", mask);
   check_mask_kind(call, mask, is_additive);
   call.check_sizes("pad_mask", mask, {scores.size(0), scores.size(3)}, "batch, keys");
-  return {.masks = {{mask.unsqueeze(1).unsqueeze(1)}}};
+  return {.modifiers = {.masks = {{mask.unsqueeze(1).unsqueeze(1)}}}};
 }
 
 std::vector<Tensor> softmax_forward(const char* op, const Tensor& input, const OptionalTensor& mask,

@@ -1,20 +1,36 @@
 // Fused attention on tensor cores: out = dropout(softmax(scale * Q K^T + masks)) V, in 16 bits.
+//
+// Both passes of both kernels read one AttentionProblem, whose parts each have a header:
+//
+//   sequences.h        where each batch item's queries and keys lie, and how many there are
+//   window.h           which keys a query sees by position; a causal mask is one case
+//   score_modifiers.h  the scale and the masks
+//   attention_tiles.h  the tile sizes, stages and registers of each kernel
 #pragma once
 
+#include "params/attention_tiles.h"
 #include "params/dropout.h"
-#include "params/matrix_unit.h"
+#include "params/score_modifiers.h"
+#include "params/sequences.h"
+#include "params/window.h"
 
 namespace torch_ext {
 
-// [batch, heads, length, size]. The size and the strides are multiples of 8, and `data` is aligned.
-struct Heads {
+// A [batch, heads, rows, head dim] tensor. The head dim and the strides are multiples of 8, and
+// `data` is aligned to 16 bytes.
+struct HeadTensor {
   void* data;
   int64_t batch_stride, head_stride, row_stride;
-  int size;
+  int head_dim;
 
   template <class T>
   TORCH_EXT_HOST_DEVICE T* row(int batch, int head, int index) const {
     return static_cast<T*>(data) + batch * batch_stride + head * head_stride + index * row_stride;
+  }
+
+  template <class T>
+  TORCH_EXT_HOST_DEVICE T* row(const Sequence<int>& sequence, int head, int index) const {
+    return row<T>(sequence.batch, head, sequence.offset + index);
   }
 };
 
@@ -26,53 +42,73 @@ struct AttentionMask {
   int64_t batch_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
 };
 
-// What a first kernel finds out about masks, for patches of 64 queries by 64 keys.
-struct MaskSurvey {
-  static constexpr int kPatch = 64;
+// A summary of masks, as in FlexAttention: two flags for each mask block of 64 queries by 64 keys.
+// The main kernels skip the tiles in which nothing is visible, and read no mask where nothing is
+// biased. A small kernel fills it in at the start of each pass.
+struct BlockMask {
+  static constexpr int kBlockSize = 64;
   static constexpr uint8_t kSomeVisible = 1, kSomeBiased = 2;  // hiding is a bias too
 
-  uint8_t* findings = nullptr;  // [batch, heads, query_patches, key_patches]; null if no mask
-  int batch = 1, heads = 1;     // 1 where the masks broadcast
-  int query_patches = 1, key_patches = 0;
+  uint8_t* flags = nullptr;  // [batch, heads, query_blocks, key_blocks]; null if there is no mask
+  int batch = 1, heads = 1;  // 1 where the masks broadcast
+  int query_blocks = 1, key_blocks = 0;  // the keys are padded to a multiple of kMaxTileKeys
 
-  TORCH_EXT_HOST_DEVICE int patches() const { return batch * heads * query_patches * key_patches; }
+  TORCH_EXT_HOST_DEVICE int blocks() const { return batch * heads * query_blocks * key_blocks; }
 
-  TORCH_EXT_HOST_DEVICE int first_patch(int batch_index, int head) const {
-    const int pair = (batch > 1 ? batch_index * heads : 0) + (heads > 1 ? head : 0);
-    return pair * query_patches * key_patches;
+  TORCH_EXT_HOST_DEVICE int first_block(int item, int head) const {
+    const int pair = (batch > 1 ? item * heads : 0) + (heads > 1 ? head : 0);
+    return pair * query_blocks * key_blocks;
   }
 };
 
+// A key mask is the same for every query, as a padding mask is. A full mask is any other.
+struct AttentionMasks {
+  AttentionMask key_masks[2];
+  // Read in place. Its keys are adjacent, and its query stride is below kMaxLength. If its key
+  // stride is 0, each row holds kMaxTileKeys equal elements.
+  AttentionMask full_mask;
+  BlockMask key_block_mask, full_block_mask;
+  // Scratch: the sum of the key masks, kBlockSize floats for each block of key_block_mask.
+  float* key_bias = nullptr;
+};
+
+// One head of one batch item.
+struct Head {
+  int item, index;
+};
+
 struct AttentionProblem {
-  static constexpr int kMaxHeadSize = 128, kMaxTileKeys = 128;
   static constexpr int kMaxLength = 1 << 29;  // so that sums of lengths fit an int
-  static constexpr int kNotCausal = 1 << 30;
 
   Dtype dtype;
   MatrixUnit unit;
   int multiprocessors;
-  int batch, heads, key_heads, queries, keys;
-  Heads query, key, value, out;
+  int batch, heads, key_heads;
+  int group_size;  // heads / key_heads: the query heads that share a key head
+  Sequences<int> queries, keys;
+  HeadTensor query, key, value, out;
   // Dense, with a byte for each element of `out`: see remainder.cuh. Optional in forward.
   uint8_t* remainder;
-  float* stats;  // [batch, heads, queries] of SoftmaxStats
-  float scale;   // positive
-  int diagonal;  // query i sees the keys up to i + this
+  float* stats;  // a SoftmaxStats, which stands for the LSE, for each dense_row()
+  Window<int> window;
   Dropout dropout;
+  ScoreModifiers<float, AttentionMasks> modifiers;  // the scale is positive
+  // Scratch: the TileScheduler's counter. Null where all work tiles cost the same.
+  uint32_t* tiles_claimed;
 
-  // Masks that are the same for every query are added up once, into `key_bias`: kPatch floats for
-  // each patch of their survey, of which there is an even number. Any other is read where it lies,
-  // with adjacent keys and a query stride below kMaxLength. If its key stride is 0, each row holds
-  // kMaxTileKeys equal elements.
-  AttentionMask key_masks[2], full_mask;
-  MaskSurvey key_survey, full_survey;
-  float* key_bias;
-  // Scratch, if masks make the items of work unequal. Persistent blocks then take the next one as
-  // they get free.
-  uint32_t* items_taken;
+  TORCH_EXT_HOST_DEVICE Head key_head(Head head) const {
+    return {head.item, head.index / group_size};
+  }
 
-  TORCH_EXT_HOST_DEVICE int tile_size() const {
-    return query.size > 64 || value.size > 64 ? 128 : 64;
+  // A query's index among those of all batch items and heads.
+  TORCH_EXT_HOST_DEVICE int64_t dense_row(Head head, int query_index) const {
+    return queries.dense_row(head.item, head.index, heads, query_index);
+  }
+
+  // The kHeadDim of the kernels that take this problem.
+  int tile_head_dim() const {
+    const int largest = query.head_dim > value.head_dim ? query.head_dim : value.head_dim;
+    return tile_table_row(largest).head_dim;
   }
 };
 
@@ -80,36 +116,38 @@ struct AttentionForward {
   AttentionProblem problem;
 };
 
-// What backward needs to know of 64 queries: P = exp2((logit - shift) log2(e) - offset).
+// What backward needs of a tile's queries: P = exp2((logit - shift) log2(e) - lse).
 struct QueryTerms {
-  static constexpr int kQueries = 64;
-
-  float shift[kQueries];  // 0 unless it is too large to be folded into the offset
-  float offset[kQueries];
-  float delta[kQueries];  // the row of out times that of its gradient, over keep_scale
+  float shift[kBackwardTileQueries];  // 0, or the row's maximum if that is too large for an LSE
+  float lse[kBackwardTileQueries];    // the log-sum-exp of logit - shift, in base 2
+  float delta[kBackwardTileQueries];  // rowsum(dO * O) / keep_scale: FlashAttention's D
 };
 
 struct HeadGradient {
   static constexpr int kSummedRows = 16;
 
-  Heads rows;
-  Heads sums;  // optional; fp32, with a row for every kSummedRows
+  HeadTensor rows;
+  // Optional, for the gradient of a projection's bias: the fp32 sum of every kSummedRows rows.
+  HeadTensor sums;
 };
 
 struct AttentionBackward {
   AttentionProblem problem;
-  Heads grad_out;
+  HeadTensor grad_out;
   HeadGradient grad_query, grad_key, grad_value;
   // Optional; fp32, with a column for each key, no alignment, and stride 0 where a mask broadcasts.
   // The logits' gradient is added to it, with atomics.
-  Heads grad_mask;
+  HeadTensor grad_mask;
 
-  int query_tiles;    // of QueryTerms::kQueries
+  int query_tiles;    // for each head
   QueryTerms* terms;  // scratch; [batch, heads, query_tiles]
-  // Scratch in which the key tiles add up grad_query, with atomics. If there are `shares`, that
-  // many blocks deal a head's keys among them and each adds in order to its own copy: reproducible.
-  int shares;
-  float* query_sums;  // [max(shares, 1), batch, heads, query_tiles, kQueries * tile_size]
+  // Key tiles add their parts of dQ to an fp32 accumulator with atomics, in no fixed order. For a
+  // deterministic result, a head's key tiles are dealt among `splits` CTAs instead, each of which
+  // adds in order to a partial dQ of its own. Otherwise `splits` is 0.
+  int splits;
+  float* grad_query_accum;  // scratch; [partials(), batch, heads, query_tiles] tiles of dQ
+
+  TORCH_EXT_HOST_DEVICE int partials() const { return splits > 1 ? splits : 1; }
 };
 
 }  // namespace torch_ext

@@ -1,7 +1,7 @@
-// The grouped products on tensor cores. Group g is the tokens from ends[g - 1] to ends[g].
+// The grouped GEMMs on tensor cores. Group g is the tokens from ends[g - 1] to ends[g].
 //
-// Each is result[rows, cols] = left[rows, depth] right[depth, cols], cut into strips of rows by one
-// launch and computed by a second.
+// Each is C[M, N] = A[M, K] B[K, N], where M counts the rows of C and N its columns. One launch
+// cuts C into M tiles, and a second computes them.
 #pragma once
 
 #include "params/matrix_unit.h"
@@ -11,50 +11,48 @@ namespace torch_ext {
 
 // How the operands lie in memory. The last dimension of each is dense.
 enum class GroupedForm {
-  Multiply,            // left [tokens, depth], right [groups, depth, cols]; result [tokens, cols]
-  MultiplyTransposed,  // the same, with right [groups, cols, depth]
-  Reduce,              // left [tokens, rows], right [tokens, cols]; result [groups, rows, cols]
+  Multiply,            // the tokens are M: A [tokens, K], B [groups, K, N]; C [tokens, N]
+  MultiplyTransposed,  // the same, with B [groups, N, K]
+  Reduce,              // the tokens are K: A [tokens, M], B [tokens, N]; C [groups, M, N]
 };
 
-// Rows of one group's result, and the stretch of depth that they sum over.
-struct Strip {
+// Some rows of one group's C, and the part of K that they sum over.
+struct MTile {
   static constexpr int kMaxRows = 128;
 
-  int32_t group;  // one past the last for trailing tokens, whose depth is 0
+  int32_t group;  // one past the last for trailing tokens, whose k_size is 0
   int32_t row, rows;
-  int32_t depth_begin, depth;
+  int32_t k_begin, k_size;
 };
 
 struct GroupedCounters {
-  uint32_t strips;
-  uint32_t tiles_taken;
+  uint32_t m_tiles;
+  uint32_t tiles_claimed;  // the TileScheduler's counter
 };
 
 // What both launches know.
-struct GroupedWork {
-  // The number of tiles then fits 32 bits too, for any result that fits in memory.
+struct GroupedProblem {
+  // The number of tiles then fits 32 bits too, for any C that fits in memory.
   static constexpr int64_t kMaxSize = 1 << 30;
 
   GroupedForm form;
-  bool adds;  // to an fp32 result, which Reduce alone can do
+  bool adds;  // to an fp32 C, which Reduce alone can do
   int32_t groups;
-  int32_t rows, cols, depth;  // the ragged one of rows and depth counts all tokens
-  GroupedCounters* counters;  // the plan writes these, and the product uses them up
-  Strip* strips;              // [max_strips()], in no fixed order
+  int32_t m, n, k;            // the ragged one of m and k counts all tokens
+  GroupedCounters* counters;  // the plan sets these for the GEMM
+  MTile* m_tiles;             // [max_m_tiles()], in no fixed order
 
-  TORCH_EXT_HOST_DEVICE int32_t tokens() const {
-    return form == GroupedForm::Reduce ? depth : rows;
-  }
+  TORCH_EXT_HOST_DEVICE int32_t tokens() const { return form == GroupedForm::Reduce ? k : m; }
 
-  int64_t max_strips() const {
-    const int64_t of_all_rows = ceil_div(rows, Strip::kMaxRows);
+  int64_t max_m_tiles() const {
+    const int64_t of_all_rows = ceil_div(m, MTile::kMaxRows);
     return form == GroupedForm::Reduce ? groups * of_all_rows : groups + of_all_rows;
   }
 };
 
-// Checks the ends, and lists the strips.
+// The first launch: it checks the ends, and lists the M tiles.
 struct GroupedPlan {
-  GroupedWork work;
+  GroupedProblem problem;
   const void* ends;  // [groups]
   int64_t ends_stride;
   bool ends_are_int64;  // or else int32
@@ -68,18 +66,19 @@ struct GroupedMatrices {
   int64_t group_stride = 0, row_stride = 0, col_stride = 0;
 };
 
-struct GroupedProduct {
-  GroupedWork work;
-  Dtype dtype;                              // of the operands and the bias: a 16-bit type
-  GroupedMatrices<const void> left, right;  // rows start aligned, and zeros pad them to 16 bytes
-  const void* bias;                         // [groups, cols], dense; optional, and not for Reduce
-  GroupedMatrices<void> result;
-  bool result_is_fp32;     // only for Reduce
-  bool result_is_aligned;  // its rows are dense, and start and end 16-byte aligned
+// The second launch.
+struct GroupedGemm {
+  GroupedProblem problem;
+  Dtype dtype;                       // of A, B and the bias: a 16-bit type
+  GroupedMatrices<const void> a, b;  // rows start aligned, and zeros pad them to 16 bytes
+  const void* bias;                  // [groups, N], dense; optional, and not for Reduce
+  GroupedMatrices<void> c;
+  bool c_is_fp32;     // only for Reduce
+  bool c_is_aligned;  // its rows are dense, and start and end 16-byte aligned
   int multiprocessors;
 };
 
 template <MatrixUnit>
-struct GroupedProductOn : GroupedProduct {};
+struct GroupedGemmOn : GroupedGemm {};
 
 }  // namespace torch_ext

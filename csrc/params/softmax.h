@@ -1,6 +1,9 @@
+// The row kernels of the masked softmax with dropout, on CUDA and on the CPU.
 #pragma once
 
 #include "params/dropout.h"
+#include "params/score_modifiers.h"
+#include "params/window.h"
 
 namespace torch_ext {
 
@@ -10,28 +13,27 @@ struct ScoreMask {
   bool hides = true;  // the truth value of a byte that hides
 };
 
-// What the softmax is taken of: scale * scores, masked.
+// What the softmax is taken of: the modified scores, within the window.
 struct Logits {
   static constexpr int kMaxMasks = 2;
 
   ConstRows scores;  // the probabilities' type or opmath
-  double scale = 1;
+  ScoreModifiers<double, ScoreMask[kMaxMasks]> modifiers;
   int mask_count = 0;
-  ScoreMask masks[kMaxMasks];
 
-  // Under a causal mask, row r sees the columns up to r % causal_queries + causal_diagonal.
-  int64_t causal_queries = 0;
-  int64_t causal_diagonal = 0;
+  // Row r is query r % queries, and the columns are its keys. `queries` is 0 if there is no window.
+  int64_t queries = 0;
+  Window<int64_t> window;
 
+  // How many columns the window leaves of a row. They are its first.
   TORCH_EXT_HOST_DEVICE int64_t visible_cols(int64_t row, int64_t cols) const {
-    if (causal_queries == 0) return cols;
-    const int64_t end = row % causal_queries + causal_diagonal + 1;
-    return end < 0 ? 0 : end > cols ? cols : end;
+    static_assert(KeyRange<int64_t>::first == 0);
+    return queries == 0 ? cols : window.keys_of(row % queries, cols).size();
   }
 };
 
-// P = exp(logit - shift) * inverse_sum. The two stay apart because a log-sum-exp would lose the sum
-// beside a shift of finfo.min. Both are 0 in a row with nothing visible.
+// The LSE of a row, in two parts: P = exp(logit - shift) * inverse_sum. As one number it would lose
+// the sum beside a shift of finfo.min. Both are 0 in a row with nothing visible.
 template <class W>
 struct SoftmaxStats {
   W shift, inverse_sum;
@@ -48,8 +50,8 @@ struct SoftmaxDropoutForward {
   Rows keep;              // optional; bytes, 1 where kept
 };
 
-// With g = dropout(grad_out): grad_logits = P * (g - sum(P * g)), and grad_scores is scale times
-// it.
+// With g = dropout(grad_out), grad_logits = P * (g - sum(P * g)).
+// grad_scores = scale * grad_logits.
 struct SoftmaxDropoutBackward {
   int64_t rows, cols;
   ConstRows grad_out;  // the scores' type

@@ -15,6 +15,7 @@ from tests.support import layouts
 from tests.support.data import additive_mask, each_half_type, hiding_mask, normal
 from tests.support.observe import recorded
 from tests.support.tolerance import assert_identical
+from tools import sweep
 from torch_ext import functional
 
 MAIN_KERNELS = {
@@ -133,7 +134,7 @@ def test_each_gpu_uses_its_own_matrix_instructions(simulator, matrix_unit):
 @each_tile_size
 @pytest.mark.parametrize("seed", [1, 2])
 def test_pipelines_wrap_under_any_schedule(simulator, check, head_size, seed):
-    """One block takes every item, and an item takes each stage more than once."""
+    """One CTA takes every work tile, and a work tile uses each stage more than once."""
     case = sdpa(queries=290, keys=530, head_size=head_size, p=0.1, masks=("padding",))
     case.inputs["key_padding_mask"][0, :384] = torch.arange(384) // 128 == 1
     with simulator.schedule(seed), simulator.limits(multiprocessors=seed):
@@ -392,3 +393,12 @@ def test_hidden_tiles_are_skipped(simulator, profile, length):
         assert (counts(key_padding_mask=padding.to("sim")) <= 0.55 * unmasked).all()
     if length == 1024:
         assert (counts(is_causal=True) <= 0.67 * unmasked).all()
+
+
+def test_each_tunable_of_the_tile_table_is_swept_on_its_own_kernel():
+    variants = [variant for variant in sweep.variants() if variant.name.startswith("ATTENTION")]
+    assert variants
+    for variant in variants:
+        _, direction, unit, *_ = variant.name.lower().split("_")
+        assert [source.stem for source in variant.sources] == [f"{direction}_{unit}"]
+        assert variant.needs_mma_sync == (unit == "mma")

@@ -24,7 +24,7 @@ def learned_bias():
     return core(backward=True, p=0.1, bias=randn(1, 1, LENGTH, LENGTH).requires_grad_())
 
 
-def survey():
+def block_masks():
     qkv = [randn(1, 1, LENGTH, 8) for _ in range(3)]
     mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril().to("sim")
 

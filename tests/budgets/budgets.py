@@ -255,7 +255,7 @@ CODE += [
         has=["HMMA", r"LDGSTS.*\.128", "LDSM", r"STG.*\.128"],
         why="Eight warps have an SM's registers to themselves.",
     ),
-    Code(kernel="^attention_survey_masks", registers=32, why="Many threads hide its small loads."),
+    Code(kernel="^attention_block_masks", registers=32, why="Many threads hide its small loads."),
     Code(
         kernel="^attention_query_terms",
         registers=40,
@@ -273,7 +273,7 @@ CODE += [
 PER_SCORE = (
     "At head size 64 an H100's tensor cores leave 8 issue slots for a score forward, and 20 "
     "backward; ptxas folds about a third of this PTX. An operand is read again, from L2, for each "
-    "tile of the other. The fp32 sums of dQ are backward's other traffic."
+    "tile of the other. The fp32 accumulator of dQ is backward's other traffic."
 )
 
 
@@ -312,8 +312,8 @@ COUNTS += [
         why="Besides, each score reads its bias, and is added once to the fp32 gradient of that.",
     ),
     Counts(
-        kernel="^attention_survey_masks",
-        work=attention.survey,
+        kernel="^attention_block_masks",
+        work=attention.block_masks,
         instructions=25,
         other_traffic=0.0003,
         why="It reads a mask once for all the heads that share it.",
@@ -328,7 +328,7 @@ CODE += [
         kernel="^grouped_plan",
         registers=40,
         shared_bytes=16,
-        why="One block of 1,024 threads.",
+        why="One CTA of 1,024 threads.",
     ),
     Code(
         kernel="^grouped_wgmma",
@@ -336,14 +336,14 @@ CODE += [
         registers=168,
         has=("HGMMA", "UTMALDG", "USETMAXREG"),
         lacks=("HMMA", "CALL"),
-        why="Three warpgroups share 65,536 registers, and a call would serialise the products.",
+        why="Three warpgroups share 65,536 registers, and a call would serialise the wgmma.",
     ),
     Code(
         kernel="^grouped_mma_sync",
         architectures=range(80, 130),
         registers=255,
         has=(r"HMMA\.16816", r"LDGSTS.*\.128", r"LDSM.*\.4", r"STG.*\.128"),
-        why="Two blocks of four warps, each with 128 sums and two slices of operands.",
+        why="Two CTAs of four warps. A thread has 128 accumulators and two slices of operands.",
     ),
     Code(
         kernel="^grouped_(wgmma|mma_sync)",
@@ -352,7 +352,7 @@ CODE += [
         why="Where the instructions do not exist, the kernel only traps.",
     ),
 ]
-GROUPED = "Each tile reads its operands once, with little besides products in its main loop."
+GROUPED = "Each tile reads its operands once, with little besides mma in its main loop."
 COUNTS += [
     Counts(
         kernel="^grouped_",
@@ -361,10 +361,10 @@ COUNTS += [
         gpu=gpu,
         instructions=instructions,
         traffic=traffic,
-        other_traffic=strips,
-        why=f"{GROUPED} The list of strips is the other traffic.",
+        other_traffic=m_tiles,
+        why=f"{GROUPED} The list of M tiles is the other traffic.",
     )
-    for gpu, instructions, traffic, strips in [
+    for gpu, instructions, traffic, m_tiles in [
         ("h100", 10.4, 2.1, 0.005),
         ("a100", 29.5, 2.5, 0.017),
     ]

@@ -1,4 +1,4 @@
-"""The work on which the grouped products are counted: whole tiles, with 512 terms in each sum."""
+"""The work on which the grouped GEMMs are counted: whole tiles, with a K of 512."""
 
 import torch
 
@@ -6,7 +6,7 @@ from tests.budgets.kinds import Work
 from tests.budgets.rows import randn
 from torch_ext import functional
 
-GROUPS, SIDE, DEPTH = 2, 384, 512
+GROUPS, SIDE, K = 2, 384, 512
 
 
 def ends(tokens):
@@ -14,8 +14,8 @@ def ends(tokens):
 
 
 def forward(transposed=False):
-    x = randn(GROUPS * SIDE, DEPTH)
-    weight = randn(GROUPS, SIDE, DEPTH).mT if transposed else randn(GROUPS, DEPTH, SIDE)
+    x = randn(GROUPS * SIDE, K)
+    weight = randn(GROUPS, SIDE, K).mT if transposed else randn(GROUPS, K, SIDE)
     group_ends = ends(SIDE)
     return Work(
         lambda: [functional.grouped_matmul(x, weight, group_ends)], [x, weight], GROUPS * SIDE**2
@@ -24,6 +24,6 @@ def forward(transposed=False):
 
 def add(offset=0):
     """An addition counts as one write of `grad`. The operands are the other traffic."""
-    x, dy, group_ends = randn(GROUPS * DEPTH, SIDE), randn(GROUPS * DEPTH, SIDE), ends(DEPTH)
+    x, dy, group_ends = randn(GROUPS * K, SIDE), randn(GROUPS * K, SIDE), ends(K)
     grad = randn(offset + GROUPS * SIDE**2, dtype=torch.float32)[offset:]
     return Work(lambda: [functional.grouped_matmul_add_(grad, x, dy, group_ends)], [], grad.numel())

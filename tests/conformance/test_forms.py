@@ -18,6 +18,8 @@ _NO_EFFECT = re.compile(r"\.(nc|ca|cg|cs|wb|uni|tile|L[12]::\w+)\b|::cta")
 
 def form_of(opcode):
     """Leaves out what the simulator does not tell apart."""
+    if opcode.startswith("mbarrier.arrive"):
+        opcode = opcode.replace(".release.cta", "")  # its default ordering
     opcode = re.sub(r"m64n\d+", "m64nN", _NO_EFFECT.sub("", opcode))
     if re.match(r"(ld|st|mov|selp)\.", opcode):
         return re.sub(r"\.[uf](?=\d+$)", ".b", opcode)

@@ -19,7 +19,7 @@ from torch_ext import functional, nn, raw
 
 each_op = pytest.mark.parametrize("op", [functional_call, linear, add])
 
-# More steps than any ring has stages, and more tiles than a simulated GPU has blocks.
+# More steps than any pipeline has stages, and more work tiles than a simulated GPU has CTAs.
 LARGE = {"k": 392, "n": 408, "counts": (391, 0, 1, 128)}
 
 
@@ -193,7 +193,7 @@ def test_no_groups_at_all(tensor_core_device):
     assert torch.equal(y.cpu(), torch.zeros(5, 16, dtype=torch.float16))
 
 
-def test_more_strips_than_are_walked_at_once(tensor_core_device):
+def test_more_m_tiles_than_one_raster_column_holds(tensor_core_device):
     case = with_exact_sums(functional_call(torch.float16, k=8, n=200, counts=(2,) * 19))
     assert_rounded_once(case, case.run(case.place(tensor_core_device)))
 
@@ -312,7 +312,7 @@ def test_grad_is_read_and_written_once(simulator, tensor_core_device, offset):
     changed = 2 * grad[0].nbytes
     assert run.bytes_written_to(grad) == changed
     assert run.bytes_read_from(grad) <= changed
-    assert run.bytes_written - changed < 200  # the list of strips
+    assert run.bytes_written - changed < 200  # the list of M tiles
     assert run.aten_calls == []
 
 

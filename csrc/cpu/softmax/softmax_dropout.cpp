@@ -1,5 +1,5 @@
 // Masked softmax with dropout. A thread takes whole rows, and every pass after the first finds its
-// row in cache. What a causal mask hides is neither read nor computed.
+// row in cache. What the window hides is neither read nor computed.
 #include "params/softmax.h"
 
 #include "cpu/common/dropout.h"
@@ -16,12 +16,13 @@ class LogitReader {
   LogitReader(const Logits& logits, int64_t cols)
       : logits_(logits),
         read_scores_(logits.scores, cols),
-        read_masks_{{logits.masks[0].values, cols}, {logits.masks[1].values, cols}} {}
+        read_masks_{{logits.modifiers.masks[0].values, cols},
+                    {logits.modifiers.masks[1].values, cols}} {}
 
   // Whatever is hidden comes out as -inf, whichever score it had.
   void operator()(Segment segment, W* logits) {
     const W* source = read_scores_(segment);
-    Vec<W> scale(static_cast<W>(logits_.scale));
+    Vec<W> scale(static_cast<W>(logits_.modifiers.scale));
     const Vec<W> hidden(-kInfinity<W>);
     const auto pass = [&](auto combine) {
       for_each_vector<W>(segment.count,
@@ -33,9 +34,9 @@ class LogitReader {
     if (logits_.mask_count == 0) pass([](auto, Vec<W> x, Vec<W> factor) { return x * factor; });
     for (int i = 0; i < logits_.mask_count; ++i) {
       const W* mask = read_masks_[i](segment);
-      if (logits_.masks[i].values.dtype == Dtype::Byte) {
+      if (logits_.modifiers.masks[i].values.dtype == Dtype::Byte) {
         // All ones if a zero byte is the one that hides.
-        const Vec<W> flip = Vec<W>(logits_.masks[i].hides) == Vec<W>(0);
+        const Vec<W> flip = Vec<W>(logits_.modifiers.masks[i].hides) == Vec<W>(0);
         pass([=](auto at, Vec<W> x, Vec<W> factor) {
           return Vec<W>::blendv(x * factor, hidden, (at.load(mask) != Vec<W>(0)) ^ flip);
         });
@@ -114,7 +115,7 @@ template <class W>
   Writer<W> write_grad_logits(params.grad_logits, cols), write_out(params.out, cols);
   const auto storage = buffer<W>(2 * cols);
   W *recomputed = storage.get(), *weighted = recomputed + cols;
-  const Vec<W> scale(static_cast<W>(params.logits.scale));
+  const Vec<W> scale(static_cast<W>(params.logits.modifiers.scale));
   const Prefetcher prefetcher(cols, params.logits.scores, params.grad_out, params.grad_scores);
 
   for (int64_t row = first_row; row < end_row; ++row) {

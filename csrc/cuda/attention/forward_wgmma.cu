@@ -1,220 +1,166 @@
-// Attention forward with wgmma and TMA.
+// Attention forward with wgmma and TMA, after FlashAttention-3: O = softmax(Q K^T) V.
 //
-// A persistent block takes 128 queries of one head at a time. A producer warp loads them and the
-// tiles of 128 keys that they see, running ahead into the next item. Each consumer warpgroup owns
-// 64 queries, and does one tile's softmax while the tensor cores add the previous tile's values.
-#include <algorithm>
-
+// A persistent CTA takes one tile of a head's queries at a time. The producer warp loads it and the
+// key tiles that it sees, and runs ahead into the next work tile. Each consumer warpgroup owns 64
+// of the queries, and overlaps one key tile's softmax with the previous tile's P V.
 #include "cuda/attention/launch.cuh"
 #include "cuda/attention/online_softmax.cuh"
-#include "cuda/attention/warpgroups.cuh"
-
-#ifndef TORCH_EXT_TUNE_ATTENTION_FORWARD_KEYS
-#define TORCH_EXT_TUNE_ATTENTION_FORWARD_KEYS 128  // sweep: 64
-#endif
-#ifndef TORCH_EXT_TUNE_ATTENTION_FORWARD_TAKES_TURNS
-#define TORCH_EXT_TUNE_ATTENTION_FORWARD_TAKES_TURNS 0  // sweep: 1
-#endif
-// For heads of up to 64.
-#ifndef TORCH_EXT_TUNE_ATTENTION_FORWARD_STAGES
-#define TORCH_EXT_TUNE_ATTENTION_FORWARD_STAGES 2  // sweep: 3 4
-#endif
+#include "cuda/attention/wgmma_common.cuh"
 
 namespace torch_ext::cuda::attention {
-
-struct ForwardMaps {
-  CUtensorMap query, key, value;
-};
-
 namespace {
 
-constexpr int kQueries = 64 * kConsumers, kKeys = TORCH_EXT_TUNE_ATTENTION_FORWARD_KEYS;
+template <int kHeadDim>
+using TilesFor = AttentionTiles<AttentionPass::Forward, MatrixUnit::Wgmma, kHeadDim>;
 
-// Makes the two consumers start their products in turn, so that one's softmax meets the other's
-// products. Each waits at a barrier of its own, at which the other arrives.
-class Baton {
- public:
-  __device__ explicit Baton(int consumer) : consumer_(consumer) {
-    if (consumer == 1) pass();
-  }
-
-  // The last pass is taken too, so that no barrier is left half full.
-  __device__ ~Baton() {
-    if (consumer_ == 0) take();
-  }
-
-  __device__ void take() const {
-    if (kIsUsed) ptx::sync_threads(1 + consumer_, kConsumers * kWarpgroup);
-  }
-
-  __device__ void pass() const {
-    if (kIsUsed) ptx::arrive_threads(2 - consumer_, kConsumers * kWarpgroup);
-  }
-
- private:
-  static constexpr bool kIsUsed = TORCH_EXT_TUNE_ATTENTION_FORWARD_TAKES_TURNS;
-
-  const int consumer_;
-};
-
-struct QueryNote {
-  Head head;
-  int first;
-  Work work;
-};
-
-struct alignas(8) KeyNote {
-  int first;
+struct alignas(8) KeyMetadata {
+  int first_key;
   TileKind kind;
 };
 
-template <class T, int kSize>
+// The pipeline of Q advances once for each work tile. Those of K and V advance together, once for
+// each key tile, but K is released sooner.
+template <class T, int kHeadDim>
 struct Storage {
-  static constexpr int kStages = kSize == 64 ? TORCH_EXT_TUNE_ATTENTION_FORWARD_STAGES : 2;
+  using Tiles = TilesFor<kHeadDim>;
+  static_assert(Tiles::kWarps == kConsumerWarps);
 
-  Tile<T, kQueries, kSize> query[kStages];
-  Tile<T, kKeys, kSize> key[kStages], value[kStages];
-  NotedPipeline<QueryNote, kStages> queries;
-  NotedPipeline<KeyNote, kStages> keys;
-  Pipeline<kStages> values;
+  Tile<T, Tiles::kQueries, kHeadDim> query[Tiles::kQueryStages];
+  Tile<T, Tiles::kKeys, kHeadDim> key[Tiles::kKeyStages], value[Tiles::kKeyStages];
+  MetadataPipeline<WorkMetadata, Tiles::kQueryStages> queries;
+  MetadataPipeline<KeyMetadata, Tiles::kKeyStages> keys;
+  Pipeline<Tiles::kKeyStages> values;
+  PingPongBarrier ping_pong;
 
-  __device__ void init_pipelines() {
+  __device__ void init_barriers() {
     queries.init(kConsumerWarps);
     keys.init(kConsumerWarps);
     values.init(kConsumerWarps);
+    if (Tiles::kPingPong) ping_pong.init();
   }
 };
 
-__host__ __device__ int query_parts(const AttentionProblem& problem) {
-  return (problem.queries + kQueries - 1) / kQueries;
-}
+template <class T, int kHeadDim>
+__device__ __forceinline__ void produce(Storage<T, kHeadDim>& shared,
+                                        const AttentionProblem& problem, const OperandMaps& maps) {
+  using Tiles = TilesFor<kHeadDim>;
+  using Work = ForwardWorkTile<Tiles>;
+  constexpr uint32_t kQueryBytes = sizeof(shared.query[0]), kKeyBytes = sizeof(shared.key[0]);
+  uint32_t query_step = 0, step = 0;
 
-template <class T, int kSize>
-__device__ __forceinline__ void produce(Storage<T, kSize>& shared, const AttentionProblem& problem,
-                                        const ForwardMaps& maps) {
-  constexpr uint32_t kQueryBytes = Tile<T, kQueries, kSize>::kBytes,
-                     kKeyBytes = Tile<T, kKeys, kSize>::kBytes;
-  const uint32_t parts = query_parts(problem);
-  uint32_t query_turn = 0, turn = 0;
-  for_each_item(problem, problem.batch * problem.heads * parts, [&](uint32_t item) {
-    const WorkItem work(item, problem.heads, parts);
-    const auto [batch, head] = work.head;
-    // Under a causal mask the last queries have the most work, so they start first.
-    const int first_query = (parts - 1 - work.part) * kQueries,
-              key_head = work.head.key_head(problem);
-    auto tiles = walk_keys<kQueries, kKeys>(problem, work.head, first_query);
-    const bool has_tiles = tiles.next();
-    if (lane() == 0) {
-      const QueryNote note{work.head, first_query, has_tiles ? Work::Tiles : Work::NoTiles};
-      ptx::Mbarrier& barrier =
-          shared.queries.produce(query_turn, has_tiles ? kQueryBytes : 0, note);
-      if (has_tiles)
-        shared.query[query_turn % shared.kStages].tma_load(maps.query, barrier, 0, first_query,
-                                                           head, batch);
-    }
-    ++query_turn;
+  const auto load_queries = [&](const WorkMetadata& work) {
+    const bool has_tiles = work.state == WorkState::HasTiles;
+    ptx::Mbarrier& barrier = shared.queries.acquire(query_step, has_tiles ? kQueryBytes : 0, work);
     if (!has_tiles) return;
-    for_each_tile(tiles, turn, [&](int index, TileKind kind) {
-      const int key = index * kKeys, stage = turn % shared.kStages;
-      shared.key[stage].tma_load(maps.key, shared.keys.produce(turn, kKeyBytes, {key, kind}), 0,
-                                 key, key_head, batch);
-      shared.value[stage].tma_load(maps.value, shared.values.produce(turn, kKeyBytes), 0, key,
-                                   key_head, batch);
-    });
+    load_rows(shared.query[shared.queries.stage(query_step)], maps.query, barrier, problem.queries,
+              work.head, work.first_row);
+  };
+  TileScheduler{problem.tiles_claimed}.for_each(Work::count(problem), [&](uint32_t index) {
+    const Work work = Work::at(problem, index);
+    const Head key_head = problem.key_head(work.head);
+    const auto load_keys = [&](int tile, TileKind kind) {
+      const int key = tile * Tiles::kKeys, stage = shared.keys.stage(step);
+      load_rows(shared.key[stage], maps.key, shared.keys.acquire(step, kKeyBytes, {key, kind}),
+                problem.keys, key_head, key);
+      load_rows(shared.value[stage], maps.value, shared.values.acquire(step, kKeyBytes),
+                problem.keys, key_head, key);
+    };
+    produce_work_tile(work.head, work.first_query,
+                      visible_key_tiles<Tiles>(problem, work.head, work.first_query), step,
+                      load_queries, load_keys);
+    ++query_step;
   });
-  if (lane() == 0) shared.queries.produce(query_turn, 0, {.work = Work::Finished});
+  if (lane() == 0) load_queries({.state = WorkState::Finished});
 }
 
-template <class T, int kSize>
-__device__ __forceinline__ void consume(Storage<T, kSize>& shared, const AttentionProblem& problem,
-                                        int warp) {
+template <class T, int kHeadDim>
+__device__ __forceinline__ void consume(Storage<T, kHeadDim>& shared,
+                                        const AttentionProblem& problem, int warp) {
+  using Tiles = TilesFor<kHeadDim>;
+  const int consumer = warp / kWarpgroupWarps;
   const FragmentDropout dropout(problem.dropout);
-  const Baton baton(warp / 4);
-  for (uint32_t query_turn = 0, turn = 0;; ++query_turn) {
-    const QueryNote& item = shared.queries.receive(query_turn);
-    if (item.work == Work::Finished) return;
-    const auto queries = [&] { return Queries{problem, item.head, item.first + 16 * warp}; };
-    OnlineSoftmax<T, kSize, kKeys> softmax;
-    Accumulator<kSize> out = {};
-    Accumulator<kKeys> scores;
-    LeftOperand<kKeys> weights;
-    KeyNote keys;
+  for (uint32_t query_step = 0, step = 0;; ++query_step) {
+    const WorkMetadata& work = shared.queries.wait(query_step);
+    if (work.state == WorkState::Finished) return;
+    // Read from shared memory at each use, which spares registers.
+    const auto queries = [&] {
+      return WarpQueries{problem, work.head, work.first_row + 16 * warp};
+    };
+    OnlineSoftmax<T, Tiles> softmax;
+    Accumulator<kHeadDim> out = {};
+    Accumulator<Tiles::kKeys> scores;
+    OperandA<Tiles::kKeys> p;
+    KeyMetadata keys;
 
-    const auto start_next_scores = [&] {
-      keys = shared.keys.receive(turn);
-      baton.take();
-      start_scores(scores, shared.query[query_turn % shared.kStages], warp / 4 * 64,
-                   shared.key[turn % shared.kStages]);
+    // S = Q K^T for this step's keys.
+    const auto start_scores = [&] {
+      keys = shared.keys.wait(step);
+      if (Tiles::kPingPong) shared.ping_pong.begin(consumer, kConsumers * step + consumer);
+      start_gemm<kHeadDim>(scores, shared.query[shared.queries.stage(query_step)],
+                           shared.key[shared.keys.stage(step)], consumer * kWgmmaRows);
     };
-    const auto start_last_values = [&] {
-      shared.values.wait(turn - 1);
-      start_sums(out, weights, shared.value[(turn - 1) % shared.kStages]);
+    // O += P V for the previous step's keys.
+    const auto start_values = [&] {
+      shared.values.wait(step - 1);
+      start_accumulating(out, p, shared.value[shared.values.stage(step - 1)]);
     };
-    const auto finish_scores = [&]<int kPending> {
-      baton.pass();
-      const auto decisions = softmax.draw(dropout, queries(), keys.first);
-      ptx::wgmma_wait<kPending>();
-      ptx::pin(scores);
-      shared.keys.release(turn);
-      softmax.weigh(scores, queries(), keys.kind & ~kEndsItem, keys.first, dropout, decisions);
+    // Waits for S, while kPending later GEMMs run on, and turns it into P.
+    const auto softmax_step = [&]<int kPending> {
+      if (Tiles::kPingPong) shared.ping_pong.end(consumer);
+      const auto keep = softmax.draw(dropout, queries(), keys.first_key);
+      finish_wgmma_groups<kPending>(scores);
+      shared.keys.release(step);
+      softmax.step(scores, queries(), keys.kind & ~kIsLastTile, keys.first_key, dropout, keep);
     };
     // Only the branch for dropout keeps ptxas from hoisting this wait above the exponentials.
     const auto finish_values = [&] {
-      ptx::wgmma_wait();
-      ptx::pin(out);
-      ptx::pin(weights);
-      shared.values.release(turn - 1);
+      finish_wgmma_groups(out, p);
+      shared.values.release(step - 1);
     };
 
-    if (item.work == Work::Tiles) {
-      start_next_scores();
-      finish_scores.template operator()<0>();
-      narrow<T>(scores, weights);
-      for (++turn; (keys.kind & kEndsItem) == 0; ++turn) {
-        start_next_scores();
-        start_last_values();
-        finish_scores.template operator()<1>();
+    if (work.state == WorkState::HasTiles) {
+      start_scores();
+      softmax_step.template operator()<0>();
+      narrow<T>(scores, p);
+      for (++step; (keys.kind & kIsLastTile) == 0; ++step) {
+        start_scores();
+        start_values();
+        softmax_step.template operator()<1>();
         finish_values();
         softmax.rescale(out);
-        narrow<T>(scores, weights);
+        narrow<T>(scores, p);
       }
-      start_last_values();
+      start_values();
       finish_values();
     }
-    const Queries finished = queries();
-    shared.queries.release(query_turn);
-    softmax.finish(out, finished);
+    const WarpQueries finished = queries();  // before the producer may overwrite `work`
+    shared.queries.release(query_step);
+    softmax.epilogue(out, finished);
   }
 }
 
 }  // namespace
 
-template <class T, int kSize>
+template <class T, int kHeadDim>
 __global__ __launch_bounds__(kSpecialisedThreads, 1) void attention_forward_wgmma(
-    const __grid_constant__ AttentionProblem problem, const __grid_constant__ ForwardMaps maps) {
+    const __grid_constant__ AttentionProblem problem, const __grid_constant__ OperandMaps maps) {
 #if TORCH_EXT_HAS_WGMMA
-  auto& shared = shared_storage<Storage<T, kSize>>();
-  specialise<kProducerRegisters<kSize>>(
-      shared, [&] { produce(shared, problem, maps); },
-      [&](int warp) { consume(shared, problem, warp); });
+  specialise<Storage<T, kHeadDim>, TilesFor<kHeadDim>::kProducerRegisters>(
+      [&](auto& shared) { produce(shared, problem, maps); },
+      [&](auto& shared, int warp) { consume(shared, problem, warp); });
 #else
   __trap();
 #endif
 }
 
 Status forward_with_wgmma(const AttentionProblem& problem, Stream stream) {
-  ForwardMaps maps;
-  TORCH_EXT_RETURN_IF_ERROR(
-      encode_map(maps.query, problem, problem.query, problem.heads, problem.queries, kQueries));
-  TORCH_EXT_RETURN_IF_ERROR(
-      encode_map(maps.key, problem, problem.key, problem.key_heads, problem.keys, kKeys));
-  TORCH_EXT_RETURN_IF_ERROR(
-      encode_map(maps.value, problem, problem.value, problem.key_heads, problem.keys, kKeys));
-  const int blocks =
-      std::min(problem.multiprocessors, problem.batch * problem.heads * query_parts(problem));
-  return dispatch_tiles(problem, [&]<class T, int kSize> {
-    return launch_with_shared<Storage<T, kSize>>(attention_forward_wgmma<T, kSize>, blocks,
-                                                 kSpecialisedThreads, stream, problem, maps);
+  return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
+    using Tiles = TilesFor<kHeadDim>;
+    OperandMaps maps;
+    TORCH_EXT_RETURN_IF_ERROR(maps.encode<Tiles>(problem));
+    return launch_specialised<Storage<T, kHeadDim>>(attention_forward_wgmma<T, kHeadDim>,
+                                                    ForwardWorkTile<Tiles>::count(problem),
+                                                    problem.multiprocessors, stream, problem, maps);
   });
 }
 

@@ -1,43 +1,42 @@
-// Backward's work between its products, on a warp's 16 keys by 64 queries, and where results go.
+// Backward's elementwise work between its GEMMs, on a warp's 16 keys by a tile of queries, and its
+// epilogue. With M the dropout's 0 or 1, * an elementwise product and delta = rowsum(dO * O):
 //
-// With M the dropout mask, dS = (P M) (dO V^T) - P delta. The scale and 1 / (1 - p) wait for the
-// end.
+//   dP = dO V^T     dS = (P * M) * dP - P * delta
+//   dV = (P * M)^T dO     dK = dS^T Q     dQ = dS K
+//
+// The factors scale and 1 / (1 - p) are left for the epilogue.
 #pragma once
 
 #include "cuda/attention/dropout.cuh"
-#include "cuda/attention/masks.cuh"
+#include "cuda/attention/logits.cuh"
 #include "cuda/common/tile.cuh"
 #include "cuda/ptx/global.cuh"
 
 namespace torch_ext::cuda::attention {
 
-constexpr int kTileQueries = QueryTerms::kQueries;
-
-// The term of the query in this lane's element [group][i].
+// From one array of QueryTerms, the value for the query of this lane's element [group][i].
 __device__ __forceinline__ float term_of(const float* terms, int group, int i) {
   const float2 pair = reinterpret_cast<const float2*>(terms)[group * 4 + lane() % 4];
   return i % 2 == 0 ? pair.x : pair.y;
 }
 
+// The dropout's keep bits for the warp's 16 keys from `key`.
 __device__ __forceinline__ uint32_t draw(const FragmentDropout& dropout,
                                          const AttentionProblem& problem, const QueryTile& tile,
                                          int key) {
   if (!dropout) return 0;
-  return dropout.draw_transposed(tile.head.position(problem) * problem.queries + tile.first_query(),
-                                 key);
+  return dropout.draw_transposed(problem.dense_row(tile.head, tile.first_query()), key);
 }
 
-// Here and below, a fragment holds some of the tile's queries, from `first` on.
-template <class T, int kSize, int kGroups>
+// Recomputes P from the scores.
+// Here and below, a fragment holds the tile's queries from `first` on.
+template <class T, class Tiles, int kGroups>
 __device__ __forceinline__ void to_probabilities(float (&scores)[kGroups][4], uint32_t first,
                                                  const AttentionProblem& problem,
                                                  const QueryTerms& terms, const QueryTile& tile,
                                                  TileKind kind, int key) {
-  float factor = problem.scale;
-  if (kind != kVisible) {
-    to_logits<T, kSize, true>(scores, problem, tile.head, kind, key, tile.first_query() + first);
-    factor = 1;
-  }
+  float factor =
+      to_logits<T, Tiles>(scores, problem, tile.head, kind, tile.first_query() + first, key);
   const float2 shifts = reinterpret_cast<const float2*>(terms.shift)[lane()];
   if (__any_sync(~0U, shifts.x != 0 || shifts.y != 0)) {
     // The cap keeps P finite, should the last bit of a huge score differ from forward's.
@@ -48,19 +47,19 @@ __device__ __forceinline__ void to_probabilities(float (&scores)[kGroups][4], ui
     factor = 1;
   }
   for_each_element(scores, [&](float& score, int group, int i) {
-    score = ptx::exp2(fmaf(score, factor * kLog2E, -term_of(terms.offset + first, group, i)));
+    score = ptx::exp2(fmaf(score, factor * kLog2E, -term_of(terms.lse + first, group, i)));
   });
 }
 
-// Rounds P M into `dropped`, and turns dO V^T into dS.
+// Rounds P * M into `dropped`, and turns `grad` from dP into dS.
 template <class T, int kGroups>
 __device__ __forceinline__ void to_score_gradients(float (&p)[kGroups][4],
                                                    float (&grad)[kGroups][4], uint32_t first,
                                                    const QueryTerms& terms, TileKind kind,
-                                                   const FragmentDropout& dropout, uint32_t drawn,
-                                                   LeftOperand<8 * kGroups>& dropped) {
+                                                   const FragmentDropout& dropout, uint32_t keep,
+                                                   OperandA<8 * kGroups>& dropped) {
   const float* deltas = terms.delta + first;
-  // A hidden value may be so large that dO V^T overflows, which no fp16 can be.
+  // In bf16, a hidden row of V may be so large that dP overflows, and 0 * inf would be NaN.
   if (!std::is_same_v<T, __half> && kind != kVisible) {
     for_each_element(grad, [&](float& value, int group, int i) {
       if (p[group][i] == 0) value = 0;
@@ -69,10 +68,10 @@ __device__ __forceinline__ void to_score_gradients(float (&p)[kGroups][4],
   if (dropout) {
     for_each_element(grad, [&](float& value, int group, int i) {
       const float centre = p[group][i] * term_of(deltas, group, i);
-      if (!FragmentDropout::keeps_transposed(drawn >> first / 2, group, i)) p[group][i] = 0;
+      if (!FragmentDropout::keeps_transposed(keep >> first / 2, group, i)) p[group][i] = 0;
       value = p[group][i] * value - centre;
     });
-    narrow<T>(p, dropped);  // in each branch, or the other would copy P
+    narrow<T>(p, dropped);  // after the branches, this would cost a copy of P
   } else {
     for_each_element(grad, [&](float& value, int group, int i) {
       value = p[group][i] * (value - term_of(deltas, group, i));
@@ -86,50 +85,51 @@ template <int kGroups>
 __device__ __forceinline__ void add_grad_mask(float (&grad)[kGroups][4], uint32_t first,
                                               const AttentionBackward& params,
                                               const QueryTile& tile, int key) {
-  const Heads& target = params.grad_mask;
+  const HeadTensor& target = params.grad_mask;
   if (target.data == nullptr) return;
   const AttentionProblem& problem = params.problem;
   const int own_lane = ptx::fresh_lane(), own_key = key + fragment_row(0, own_lane),
             own_query = tile.first_query() + first + fragment_col(0, 0, own_lane);
-  float* own = target.row<float>(tile.head.batch, tile.head.index, own_query) + own_key;
+  float* own = target.row<float>(tile.head.item, tile.head.index, own_query) + own_key;
   const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
   for_each_element(grad, [&](float value, int group, int i) {
     const int down = i / 2 * 8, across = group * 8 + i % 2;
-    if (down < problem.keys - own_key && across < problem.queries - own_query) {
+    if (down < problem.keys[tile.head.item].length - own_key &&
+        across < problem.queries[tile.head.item].length - own_query) {
       ptx::add(own + across * target.row_stride + down, value * keep_scale);
     }
   });
 }
 
-// Puts a warp's dS where the others can read it.
-template <class T, int kKeys, int kSteps>
-__device__ __forceinline__ void share_rows(Tile<T, kKeys, kTileQueries>& tile,
-                                           const uint32_t (&rows)[kSteps][4], int row,
-                                           uint32_t first) {
+// Stores a warp's dS in shared memory, for the GEMM of dQ.
+template <class T, int kKeys, int kSlices>
+__device__ __forceinline__ void store_grad_scores(Tile<T, kKeys, kBackwardTileQueries>& tile,
+                                                  const uint32_t (&rows)[kSlices][4], int row,
+                                                  uint32_t first) {
   const int own_lane = ptx::fresh_lane();
 #pragma unroll
-  for (int step = 0; step < kSteps; ++step)
-    tile.store_left(rows[step], row, first + 16 * step, own_lane);
+  for (int slice = 0; slice < kSlices; ++slice)
+    tile.store_a(rows[slice], row, first + 16 * slice, own_lane);
 }
 
-// The fp32 sums of a tile's grad_query. They lie as fragments do, so that a warp's accesses are
-// dense.
-template <int kSize>
-class QuerySums {
+// One query tile's fp32 accumulator of dQ in global memory: FlashAttention's dq_accum. It is laid
+// out as fragments are, so that a warp's accesses coalesce.
+template <int kHeadDim>
+class GradQueryAccum {
  public:
-  static constexpr int kFloats = kTileQueries * kSize;
+  static constexpr int kFloats = kBackwardTileQueries * kHeadDim;
 
-  __device__ static QuerySums of(const AttentionBackward& params, int share, int64_t tile) {
+  __device__ static GradQueryAccum of(const AttentionBackward& params, int split, int64_t tile) {
     const int64_t tiles = int64_t{params.problem.batch} * params.problem.heads * params.query_tiles;
-    return {params.query_sums + ((params.shares > 0 ? share * tiles : 0) + tile) * kFloats};
+    return {params.grad_query_accum + ((params.splits > 0 ? split * tiles : 0) + tile) * kFloats};
   }
 
   float* first;
 
-  // The 16 queries from `row`, and the columns from `col`.
+  // Adds atomically to the 16 queries from `row`, and the columns from `col`.
   template <int kGroups>
   __device__ __forceinline__ void add(const float (&values)[kGroups][4], int row, int col) const {
-    float* own = first + row * kSize + col * 16 + ptx::fresh_lane() * kLaneStride;
+    float* own = first + row * kHeadDim + col * 16 + ptx::fresh_lane() * kLaneStride;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
       if constexpr (kLaneStride == 4) {
@@ -142,8 +142,9 @@ class QuerySums {
     }
   }
 
-  __device__ __forceinline__ void add_to(Accumulator<kSize>& values, int row) const {
-    const float* own = first + row * kSize + lane() * kLaneStride;
+  // Adds the 16 queries from `row` to `values`.
+  __device__ __forceinline__ void add_to(Accumulator<kHeadDim>& values, int row) const {
+    const float* own = first + row * kHeadDim + lane() * kLaneStride;
     for_each_element(values, [&](float& value, int group, int i) {
       const float* of_group = own + group * kGroupFloats;
       value += kLaneStride == 4 ? element_of(__ldg(reinterpret_cast<const float4*>(of_group)), i)
@@ -160,8 +161,8 @@ class QuerySums {
 #endif
 };
 
-// Writes the sums of the first `cols` columns over the first `rows`. At each exchange a lane hands
-// over half of the groups that it still has, so every lane ends with a part of the result.
+// Writes the sums of the first `cols` columns over the first `rows`. It is a reduce-scatter among
+// the 8 lanes that share a column: at each shuffle a lane hands over half of what it still has.
 template <int kGroups>
 __device__ __forceinline__ void store_column_sums(const float (&values)[kGroups][4], float* target,
                                                   int rows, int cols) {
@@ -191,21 +192,25 @@ __device__ __forceinline__ void store_column_sums(const float (&values)[kGroups]
   }
 }
 
-// Scales and writes a warp's 16 rows from `row`, and their sum if a bias wants it.
+// Scales and writes a warp's 16 rows from `row`, and their sum if a bias gradient needs it.
 template <class T, int kGroups>
 __device__ __forceinline__ void store_gradient(float (&values)[kGroups][4], float factor,
-                                               const HeadGradient& target, Head head, int row,
-                                               int length) {
+                                               const HeadGradient& target,
+                                               const Sequences<int>& sequences, Head head,
+                                               int row) {
+  const Sequence<int> sequence = sequences[head.item];
+  const int length = sequence.length;
   if (row >= length) return;
-  const Heads& rows = target.rows;
+  const HeadTensor& rows = target.rows;
   for_each_element(values, [&](float& value, int, int) { value *= factor; });
-  store_rows(values, rows.row<T>(head.batch, head.index, row), rows.row_stride, length - row,
-             rows.size);
+  store_rows(values, rows.row<T>(sequence, head.index, row), rows.row_stride, length - row,
+             rows.head_dim);
   if (target.sums.data == nullptr) return;
-  float* sums = target.sums.row<float>(head.batch, head.index, row / HeadGradient::kSummedRows);
-  store_column_sums(values, sums, length - row, rows.size);
+  float* sums = target.sums.row<float>(head.item, head.index, row / HeadGradient::kSummedRows);
+  store_column_sums(values, sums, length - row, rows.head_dim);
 }
 
+// The epilogue of a key tile, for a warp's 16 keys from `key`.
 template <class T, int kGroups>
 __device__ __forceinline__ void store_key_gradients(float (&grad_key)[kGroups][4],
                                                     float (&grad_value)[kGroups][4],
@@ -213,15 +218,9 @@ __device__ __forceinline__ void store_key_gradients(float (&grad_key)[kGroups][4
                                                     int key) {
   const AttentionProblem& problem = params.problem;
   const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
-  store_gradient<T>(grad_key, keep_scale * problem.scale, params.grad_key, key_head, key,
-                    problem.keys);
-  store_gradient<T>(grad_value, keep_scale, params.grad_value, key_head, key, problem.keys);
-}
-
-// How many blocks' worth of work each key head is.
-template <int kKeys>
-__host__ __device__ int key_parts(const AttentionBackward& params) {
-  return params.shares > 0 ? params.shares : (params.problem.keys + kKeys - 1) / kKeys;
+  store_gradient<T>(grad_key, keep_scale * problem.modifiers.scale, params.grad_key, problem.keys,
+                    key_head, key);
+  store_gradient<T>(grad_value, keep_scale, params.grad_value, problem.keys, key_head, key);
 }
 
 }  // namespace torch_ext::cuda::attention

@@ -1,4 +1,5 @@
-// The kernels of fused attention, each in a file of its own.
+// The four main kernels of fused attention, each in a file of its own, and the choice of a row of
+// the tile table.
 #pragma once
 
 #include "cuda/common/tensor_core_launch.cuh"
@@ -11,23 +12,15 @@ Status forward_with_wgmma(const AttentionProblem& problem, Stream stream);
 Status backward_with_mma(const AttentionBackward& params, Stream stream);
 Status backward_with_wgmma(const AttentionBackward& params, Stream stream);
 
-// Returns start.operator()<T, kSize>(), with the size of the tiles that hold a head.
-template <class Start>
+// Returns start.operator()<T, kHeadDim>() for the problem's type and its row of the tile table.
+template <size_t kRow = 0, class Start>
 Status dispatch_tiles(const AttentionProblem& problem, Start start) {
-  return dispatch_16_bit(problem.dtype, [&]<class T> {
-    return problem.tile_size() == 64 ? start.template operator()<T, 64>()
-                                     : start.template operator()<T, 128>();
-  });
-}
-
-// For boxes of `box_rows`, at (column, row, head, batch item).
-inline Status encode_map(CUtensorMap& map, const AttentionProblem& problem, const Heads& tensor,
-                         int heads, int length, uint32_t box_rows) {
-  return cuda::encode_map(map, {tensor.data,
-                                problem.dtype,
-                                {tensor.size, length, heads, problem.batch},
-                                {tensor.row_stride, tensor.head_stride, tensor.batch_stride},
-                                box_rows});
+  constexpr int kHeadDim = kTileTable[kRow].head_dim;
+  if constexpr (kHeadDim < kMaxHeadDim) {
+    if (problem.tile_head_dim() != kHeadDim) return dispatch_tiles<kRow + 1>(problem, start);
+  }
+  return dispatch_16_bit(problem.dtype,
+                         [&]<class T> { return start.template operator()<T, kHeadDim>(); });
 }
 
 }  // namespace torch_ext::cuda::attention

@@ -1,63 +1,63 @@
-// The forward softmax of a warp's 16 queries, a tile of keys at a time.
+// FlashAttention's online softmax for a warp's 16 queries, and forward's epilogue.
 #pragma once
 
 #include "cuda/attention/dropout.cuh"
-#include "cuda/attention/masks.cuh"
+#include "cuda/attention/logits.cuh"
 #include "cuda/attention/remainder.cuh"
 #include "params/softmax.h"
 
 namespace torch_ext::cuda::attention {
 
-// Up to here, exp(logit - shift) may be one fused multiply-add and an exp2. Beyond, the rounding of
-// shift * log2(e) would show, and at finfo.min it overflows.
+// Up to this row maximum, exp(logit - shift) may be one fused multiply-add and an exp2. Beyond, the
+// rounding of shift * log2(e) would show, and at finfo.min it overflows.
 constexpr float kModerateShift = 256;
 
 // A warp's 16 queries.
-struct Queries {
+struct WarpQueries {
   const AttentionProblem& problem;
   Head head;
   int first;
 
-  // Among the rows of all scores.
-  __device__ int64_t position() const { return head.position(problem) * problem.queries + first; }
+  __device__ int64_t dense_row() const { return problem.dense_row(head, first); }
 };
 
-template <class T, int kSize, int kKeys>
+// A lane holds parts of two rows: elements i = 0, 1 of each group, and i = 2, 3.
+template <class T, class Tiles>
 class OnlineSoftmax {
+  static constexpr int kKeys = Tiles::kKeys;
+
  public:
-  struct Decisions {
+  struct KeepBits {
     uint32_t words[kKeys / 64];
   };
 
-  // Needs no scores, so it can run while they are computed.
-  __device__ __forceinline__ static Decisions draw(const FragmentDropout& dropout,
-                                                   const Queries& queries, int key) {
-    Decisions decisions{};
-    if (!dropout) return decisions;
+  // Draws the dropout of a tile. That needs no scores, so it can overlap their GEMM.
+  __device__ __forceinline__ static KeepBits draw(const FragmentDropout& dropout,
+                                                  const WarpQueries& queries, int key) {
+    KeepBits keep{};
+    if (!dropout) return keep;
 #pragma unroll
     for (int i = 0; i < kKeys / 64; ++i)
-      decisions.words[i] = dropout.draw(queries.position(), key + 64 * i);
-    return decisions;
+      keep.words[i] = dropout.draw(queries.dense_row(), key + 64 * i);
+    return keep;
   }
 
-  // Turns scores into the weights of their values. `rescale` must follow, before those are added.
-  __device__ __forceinline__ void weigh(Accumulator<kKeys>& scores, const Queries& queries,
-                                        TileKind kind, int key, const FragmentDropout& dropout,
-                                        const Decisions& decisions) {
-    float factor = queries.problem.scale;  // what still lies between the registers and the logits
-    if (kind != kVisible) {
-      to_logits<T, kSize, false>(scores, queries.problem, queries.head, kind, queries.first, key);
-      factor = 1;
-    }
+  // One softmax step: updates the running maximum and sum, and turns a tile's scores into P,
+  // dropped but not yet normalised. rescale() must follow before P V is added to the output.
+  __device__ __forceinline__ void step(Accumulator<kKeys>& scores, const WarpQueries& queries,
+                                       TileKind kind, int key, const FragmentDropout& dropout,
+                                       const KeepBits& keep) {
+    float factor =
+        to_logits<T, Tiles>(scores, queries.problem, queries.head, kind, queries.first, key);
 
-    float largest[2] = {-kInfinity, -kInfinity}, shift[2];
+    float tile_max[2] = {-kInfinity, -kInfinity}, shift[2];
     for_each_element(
-        scores, [&](float score, int, int i) { largest[i / 2] = fmaxf(largest[i / 2], score); });
+        scores, [&](float score, int, int i) { tile_max[i / 2] = fmaxf(tile_max[i / 2], score); });
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float before = largest_[row];
-      largest_[row] = fmaxf(
-          before, across_row(largest[row], [](float a, float b) { return fmaxf(a, b); }) * factor);
+      const float before = max_[row];
+      max_[row] = fmaxf(
+          before, reduce_row(tile_max[row], [](float a, float b) { return fmaxf(a, b); }) * factor);
       shift[row] = shift_of(row);
       correction_[row] = fast_exp(before - shift[row]);
       sum_[row] *= correction_[row];
@@ -74,57 +74,61 @@ class OnlineSoftmax {
       score = ptx::exp2(fmaf(score, factor * kLog2E, shift[i / 2] * -kLog2E));
       sum_[i / 2] += score;
     });
-    // Or the additions may move below the dropout, which then needs a copy of each weight.
+    // Unpinned, the additions may sink below the dropout, which then needs a second copy of P.
     for (float& sum : sum_) ptx::pin(sum);
 
     if (!dropout) return;
 #pragma unroll
-    for (int i = 0; i < kKeys / 64; ++i) FragmentDropout::apply(scores, 8 * i, decisions.words[i]);
+    for (int i = 0; i < kKeys / 64; ++i) FragmentDropout::apply(scores, 8 * i, keep.words[i]);
   }
 
+  // Corrects the output so far for the last step's change of the maximum.
   template <int kGroups>
   __device__ __forceinline__ void rescale(float (&out)[kGroups][4]) const {
     for_each_element(out, [&](float& value, int, int i) { value *= correction_[i / 2]; });
   }
 
-  // Normalises the output and writes it, with what backward needs.
+  // Normalises the output and writes it, with the statistics and the remainder for backward.
   template <int kGroups>
-  __device__ __forceinline__ void finish(float (&out)[kGroups][4], const Queries& queries) const {
+  __device__ __forceinline__ void epilogue(float (&out)[kGroups][4],
+                                           const WarpQueries& queries) const {
     const auto& [problem, head, first] = queries;
-    const int rows = problem.queries - first;
-    auto* stats = reinterpret_cast<float2*>(problem.stats) + queries.position();
+    const Sequence<int> sequence = problem.queries[head.item];
+    const int rows = sequence.length - first;
+    auto* stats = reinterpret_cast<float2*>(problem.stats) + queries.dense_row();
     static_assert(sizeof(SoftmaxStats<float>) == sizeof(float2));
     float factors[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float sum = across_row(sum_[row], [](float a, float b) { return a + b; });
+      const float sum = reduce_row(sum_[row], [](float a, float b) { return a + b; });
       const float inverse_sum = sum == 0 ? 0 : fast_reciprocal(sum);
       factors[row] = inverse_sum * static_cast<float>(problem.dropout.keep_scale);
       if (lane() % 4 == 0 && fragment_row(2 * row) < rows)
         stats[fragment_row(2 * row)] = {shift_of(row), inverse_sum};
     }
     for_each_element(out, [&](float& value, int, int i) { value *= factors[i / 2]; });
-    const Heads& target = problem.out;
-    store_rows(out, target.row<T>(head.batch, head.index, first), target.row_stride, rows,
-               target.size);
+    const HeadTensor& target = problem.out;
+    store_rows(out, target.row<T>(sequence, head.index, first), target.row_stride, rows,
+               target.head_dim);
     if (problem.remainder != nullptr)
-      store_remainders<T>(out, problem.remainder + queries.position() * target.size, rows,
-                          target.size);
+      store_remainders<T>(out, problem.remainder + queries.dense_row() * target.head_dim, rows,
+                          target.head_dim);
   }
 
  private:
-  // Four neighbouring lanes share a row.
+  // Over the four neighbouring lanes that share a row.
   template <class Combine>
-  __device__ __forceinline__ static float across_row(float value, Combine combine) {
+  __device__ __forceinline__ static float reduce_row(float value, Combine combine) {
     value = combine(value, __shfl_xor_sync(~0U, value, 1));
     return combine(value, __shfl_xor_sync(~0U, value, 2));
   }
 
+  // The running maximum, or 0 while the row has seen no key.
   __device__ float shift_of(int row) const {
-    return largest_[row] == -kInfinity ? 0 : largest_[row];
+    return max_[row] == -kInfinity ? 0 : max_[row];
   }
 
-  float largest_[2] = {-kInfinity, -kInfinity};
+  float max_[2] = {-kInfinity, -kInfinity};
   float sum_[2] = {};  // over this lane's columns
   float correction_[2];
 };

@@ -1,7 +1,7 @@
-// The launches of fused attention, and the small kernels around its main ones.
+// The launches of each pass of fused attention, and the small kernels around the main ones.
 //
-// Both passes first survey the masks, if there are any. Backward then gathers what it needs of each
-// query, and ends by rounding the sums of grad_query.
+// Both passes first build the block masks, if there are masks. Backward then has a preprocessing
+// kernel, for each query's LSE and delta, and a postprocessing one, which rounds dQ.
 #include "cuda/attention/gradients.cuh"
 #include "cuda/attention/launch.cuh"
 #include "cuda/attention/online_softmax.cuh"
@@ -9,85 +9,90 @@
 namespace torch_ext::cuda {
 namespace attention {
 
-constexpr int kSurveyThreads = 256;
+constexpr int kBlockMaskThreads = 256;
 
-// A block surveys one patch: first those of the key masks, then those of the full mask.
+// A CTA finds the flags of one mask block. The first CTAs take the key masks, which they also sum
+// into key_bias, and the rest take the full mask.
 template <class T>
-__global__ void attention_survey_masks(const __grid_constant__ AttentionProblem problem) {
-  constexpr int kPatch = MaskSurvey::kPatch;
-  const uint32_t key_patches = problem.key_survey.patches();
-  const bool is_full = blockIdx.x >= key_patches;
-  const MaskSurvey& survey = is_full ? problem.full_survey : problem.key_survey;
-  const uint32_t patch = blockIdx.x - (is_full ? key_patches : 0),
-                 patch_row = patch / survey.key_patches;
-  const int pair = patch_row / survey.query_patches,
-            first_query = patch_row % survey.query_patches * kPatch;
-  const Head head{pair / survey.heads, pair % survey.heads};
-  const int key = patch % survey.key_patches * kPatch + threadIdx.x % kPatch;
+__global__ void attention_block_masks(const __grid_constant__ AttentionProblem problem) {
+  constexpr int kBlockSize = BlockMask::kBlockSize;
+  const AttentionMasks& masks = problem.modifiers.masks;
+  const uint32_t key_mask_blocks = masks.key_block_mask.blocks();
+  const bool is_full = blockIdx.x >= key_mask_blocks;
+  const BlockMask& block_mask = is_full ? masks.full_block_mask : masks.key_block_mask;
+  const uint32_t block = blockIdx.x - (is_full ? key_mask_blocks : 0),
+                 block_row = block / block_mask.key_blocks;
+  const int pair = block_row / block_mask.query_blocks,
+            first_query = block_row % block_mask.query_blocks * kBlockSize;
+  const Head head{pair / block_mask.heads, pair % block_mask.heads};
+  const int key = block % block_mask.key_blocks * kBlockSize + threadIdx.x % kBlockSize;
+  const int queries = problem.queries[head.item].length, keys = problem.keys[head.item].length;
 
   bool is_visible = false, is_biased = false;
-  const auto note = [&](float bias) {
+  const auto observe = [&](float bias) {
     is_visible |= bias != -kInfinity;
     is_biased |= bias != 0;
   };
-  if (is_full && key < problem.keys) {
-    const AttentionMask& mask = problem.full_mask;
-    read_mask<T>(mask, head, [&](const auto* first, auto bias) {
+  if (is_full && key < keys) {
+    const AttentionMask& mask = masks.full_mask;
+    read_mask<T>(mask, head, [&](const auto* first, auto to_bias) {
 #pragma unroll
-      for (int step = 0; step < kPatch; step += kSurveyThreads / kPatch) {
-        const int query = first_query + step + threadIdx.x / kPatch;
-        if (query < problem.queries)
-          note(bias(__ldg(first + query * mask.query_stride + key * mask.key_stride)));
+      for (int row = 0; row < kBlockSize; row += kBlockMaskThreads / kBlockSize) {
+        const int query = first_query + row + threadIdx.x / kBlockSize;
+        if (query < queries)
+          observe(to_bias(__ldg(first + query * mask.query_stride + key * mask.key_stride)));
       }
     });
-  } else if (!is_full && threadIdx.x < kPatch) {
+  } else if (!is_full && threadIdx.x < kBlockSize) {
     float total = 0;
-    for (const AttentionMask& mask : problem.key_masks) {
-      if (mask.data == nullptr || key >= problem.keys) continue;
-      read_mask<T>(mask, head, [&](const auto* first, auto bias) {
-        total = add_bias(total, bias(__ldg(first + key * mask.key_stride)));
+    for (const AttentionMask& mask : masks.key_masks) {
+      if (mask.data == nullptr || key >= keys) continue;
+      read_mask<T>(mask, head, [&](const auto* first, auto to_bias) {
+        total = add_bias(total, to_bias(__ldg(first + key * mask.key_stride)));
       });
     }
-    problem.key_bias[int64_t{patch} * kPatch + threadIdx.x] = total;
-    if (key < problem.keys) note(total);
+    masks.key_bias[int64_t{block} * kBlockSize + threadIdx.x] = total;
+    if (key < keys) observe(total);
   }
   const bool some_visible = __syncthreads_or(is_visible), some_biased = __syncthreads_or(is_biased);
   if (threadIdx.x == 0) {
-    if (blockIdx.x == 0 && problem.items_taken != nullptr) *problem.items_taken = 0;
-    survey.findings[patch] =
-        (some_visible ? MaskSurvey::kSomeVisible : 0) | (some_biased ? MaskSurvey::kSomeBiased : 0);
+    if (blockIdx.x == 0 && problem.tiles_claimed != nullptr) *problem.tiles_claimed = 0;
+    block_mask.flags[block] =
+        (some_visible ? BlockMask::kSomeVisible : 0) | (some_biased ? BlockMask::kSomeBiased : 0);
   }
 }
 
-// These two have a block for each tile of queries.
-__device__ __forceinline__ Head head_of_block(const AttentionBackward& params) {
+// The next two kernels have a CTA for each query tile, in the order of QueryTile::scratch_index.
+__device__ __forceinline__ QueryTile tile_of_cta(const AttentionBackward& params) {
   const int pair = blockIdx.x / params.query_tiles;
-  return {pair / params.problem.heads, pair % params.problem.heads};
+  return {{pair / params.problem.heads, pair % params.problem.heads},
+          static_cast<int>(blockIdx.x % params.query_tiles)};
 }
 
-constexpr int kLanesPerQuery = 8, kTermThreads = kTileQueries * kLanesPerQuery;
+constexpr int kLanesPerQuery = 8, kTermThreads = kBackwardTileQueries * kLanesPerQuery;
 
-template <class T, int kSize>
+// Preprocessing: fills in a tile's QueryTerms, and zeroes its accumulators of dQ.
+template <class T, int kHeadDim>
 __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
     const __grid_constant__ AttentionBackward params) {
   const AttentionProblem& problem = params.problem;
-  const Head head = head_of_block(params);
-  const int row = threadIdx.x / kLanesPerQuery,
-            query = blockIdx.x % params.query_tiles * kTileQueries + row;
-  const int64_t position = Queries{problem, head, query}.position();
+  const QueryTile tile = tile_of_cta(params);
+  const Sequence<int> sequence = problem.queries[tile.head.item];
+  const int row = threadIdx.x / kLanesPerQuery, query = tile.first_query() + row;
+  const int64_t dense_row = problem.dense_row(tile.head, query);
 
   float dot = 0;
 #pragma unroll 1
-  for (int first = 0; first < kSize; first += kLanesPerQuery * kPack) {
+  for (int first = 0; first < kHeadDim; first += kLanesPerQuery * kPack) {
     const int col = first + threadIdx.x % kLanesPerQuery * kPack;
-    if (query >= problem.queries || col >= problem.out.size) break;
-    const auto load = [&](const Heads& tensor) {
+    if (query >= sequence.length || col >= problem.out.head_dim) break;
+    const auto load = [&](const HeadTensor& tensor) {
       return bit_cast<Pack<T>>(__ldg(
-          reinterpret_cast<const uint4*>(tensor.row<T>(head.batch, head.index, query) + col)));
+          reinterpret_cast<const uint4*>(tensor.row<T>(sequence, tile.head.index, query) + col)));
     };
     const Pack<T> out = load(problem.out), grad_out = load(params.grad_out);
-    const auto remainders = bit_cast<Pack<uint8_t>>(__ldg(
-        reinterpret_cast<const uint2*>(problem.remainder + position * problem.out.size + col)));
+    const auto remainders = bit_cast<Pack<uint8_t>>(__ldg(reinterpret_cast<const uint2*>(
+        problem.remainder + dense_row * problem.out.head_dim + col)));
 #pragma unroll
     for (int i = 0; i < kPack; ++i) dot += with_remainder<T>(out[i], remainders[i]) * grad_out[i];
   }
@@ -98,48 +103,53 @@ __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
   if (threadIdx.x % kLanesPerQuery == 0) {
     // A query with nothing to see, or past the end, has an inverse sum of 0 and so P = 0.
     const auto* all_stats = reinterpret_cast<const SoftmaxStats<float>*>(problem.stats);
-    const auto stats = query < problem.queries ? all_stats[position] : SoftmaxStats<float>{};
+    const auto stats = query < sequence.length ? all_stats[dense_row] : SoftmaxStats<float>{};
     const bool is_moderate = fabsf(stats.shift) <= kModerateShift;
     const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
     QueryTerms& terms = params.terms[blockIdx.x];
     terms.shift[row] = is_moderate ? 0 : stats.shift;
-    terms.offset[row] = (is_moderate ? stats.shift * kLog2E : 0) - log2f(stats.inverse_sum);
+    terms.lse[row] = (is_moderate ? stats.shift * kLog2E : 0) - log2f(stats.inverse_sum);
     terms.delta[row] = keep_scale == 0 ? 0 : dot * fast_reciprocal(keep_scale);
   }
 
-  for (int share = 0; share < max(params.shares, 1); ++share) {
-    auto* sums = reinterpret_cast<float4*>(QuerySums<kSize>::of(params, share, blockIdx.x).first);
+  for (int split = 0; split < params.partials(); ++split) {
+    auto* sums =
+        reinterpret_cast<float4*>(GradQueryAccum<kHeadDim>::of(params, split, blockIdx.x).first);
 #pragma unroll
-    for (int i = 0; i < QuerySums<kSize>::kFloats / 4; i += kTermThreads)
+    for (int i = 0; i < GradQueryAccum<kHeadDim>::kFloats / 4; i += kTermThreads)
       __stwb(sums + i + threadIdx.x, float4{});
   }
 }
 
-template <class T, int kSize>
+// Postprocessing: adds up a tile's partials of dQ in order, and scales and rounds the result.
+template <class T, int kHeadDim>
 __global__ __launch_bounds__(kWarpgroup) void attention_grad_query(
     const __grid_constant__ AttentionBackward params) {
   const AttentionProblem& problem = params.problem;
-  const int row = 16 * warp(), query = blockIdx.x % params.query_tiles * kTileQueries + row;
-  if (query >= problem.queries) return;
-  Accumulator<kSize> total = {};
+  const QueryTile tile = tile_of_cta(params);
+  const int row = 16 * warp(), query = tile.first_query() + row;
+  if (query >= problem.queries[tile.head.item].length) return;
+  Accumulator<kHeadDim> total = {};
 #pragma unroll 1
-  for (int share = 0; share < max(params.shares, 1); ++share)
-    QuerySums<kSize>::of(params, share, blockIdx.x).add_to(total, row);
-  store_gradient<T>(total, problem.scale * static_cast<float>(problem.dropout.keep_scale),
-                    params.grad_query, head_of_block(params), query, problem.queries);
+  for (int split = 0; split < params.partials(); ++split)
+    GradQueryAccum<kHeadDim>::of(params, split, blockIdx.x).add_to(total, row);
+  // The head is worked out again: held through the loop, it costs 32 registers.
+  store_gradient<T>(total, problem.modifiers.scale * static_cast<float>(problem.dropout.keep_scale),
+                    params.grad_query, problem.queries, tile_of_cta(params).head, query);
 }
 
 namespace {
 
-// Also zeroes the count of items taken.
-Status survey_masks(const AttentionProblem& problem, Stream stream) {
-  const int64_t patches = problem.key_survey.patches() + problem.full_survey.patches();
-  if (patches == 0 && problem.items_taken != nullptr) {
-    return cudaMemsetAsync(problem.items_taken, 0, sizeof(uint32_t), stream);
+// Builds the block masks, and zeroes the TileScheduler's counter.
+Status prepare_pass(const AttentionProblem& problem, Stream stream) {
+  const AttentionMasks& masks = problem.modifiers.masks;
+  const int64_t blocks = masks.key_block_mask.blocks() + masks.full_block_mask.blocks();
+  if (blocks == 0 && problem.tiles_claimed != nullptr) {
+    return cudaMemsetAsync(problem.tiles_claimed, 0, sizeof(uint32_t), stream);
   }
-  if (patches == 0) return cudaSuccess;
+  if (blocks == 0) return cudaSuccess;
   return dispatch_16_bit(problem.dtype, [&]<class T> {
-    attention_survey_masks<T><<<patches, kSurveyThreads, 0, stream>>>(problem);
+    attention_block_masks<T><<<blocks, kBlockMaskThreads, 0, stream>>>(problem);
     return cudaGetLastError();
   });
 }
@@ -151,7 +161,7 @@ template <>
 Status launch(const AttentionForward& params, Stream stream) {
   using namespace attention;
   const AttentionProblem& problem = params.problem;
-  TORCH_EXT_RETURN_IF_ERROR(survey_masks(problem, stream));
+  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream));
   return (problem.unit == MatrixUnit::Wgmma ? forward_with_wgmma : forward_with_mma)(problem,
                                                                                      stream);
 }
@@ -161,14 +171,14 @@ Status launch(const AttentionBackward& params, Stream stream) {
   using namespace attention;
   const AttentionProblem& problem = params.problem;
   const int tiles = problem.batch * problem.heads * params.query_tiles;
-  TORCH_EXT_RETURN_IF_ERROR(survey_masks(problem, stream));
-  return dispatch_tiles(problem, [&]<class T, int kSize>() -> Status {
-    attention_query_terms<T, kSize><<<tiles, kTermThreads, 0, stream>>>(params);
+  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream));
+  return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
+    attention_query_terms<T, kHeadDim><<<tiles, kTermThreads, 0, stream>>>(params);
     TORCH_EXT_RETURN_IF_ERROR(cudaGetLastError());
     TORCH_EXT_RETURN_IF_ERROR((problem.unit == MatrixUnit::Wgmma
                                    ? backward_with_wgmma
                                    : backward_with_mma)(params, stream));
-    attention_grad_query<T, kSize><<<tiles, kWarpgroup, 0, stream>>>(params);
+    attention_grad_query<T, kHeadDim><<<tiles, kWarpgroup, 0, stream>>>(params);
     return cudaGetLastError();
   });
 }

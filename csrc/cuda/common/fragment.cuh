@@ -1,4 +1,4 @@
-// A warp's 16 rows of a matrix product, in registers. ptx/mma.cuh says which lane holds what.
+// A warp's 16 rows of a GEMM, in registers. ptx/mma.cuh says which lane holds what.
 #pragma once
 
 #include "cuda/common/pack.cuh"
@@ -13,13 +13,14 @@
 
 namespace torch_ext::cuda {
 
-constexpr int kWarpgroup = 4 * kWarp;
+constexpr int kWarpgroupWarps = 4, kWarpgroup = kWarpgroupWarps * kWarp;
 
 __device__ __forceinline__ int lane() {
   return threadIdx.x % kWarp;
 }
 
-// Broadcast from one lane, which tells the compiler that the whole warp agrees.
+// The warp's index in its CTA. It is broadcast from one lane, which tells the compiler that the
+// whole warp agrees.
 __device__ __forceinline__ int warp() {
   return __shfl_sync(~0U, threadIdx.x / kWarp, 0);
 }
@@ -28,9 +29,9 @@ __device__ __forceinline__ int warp() {
 template <int kCols>
 using Accumulator = float[kCols / 8][4];
 
-// A 16-bit left operand, by steps of 16 columns.
+// A 16-bit A operand, by slices of 16 columns.
 template <int kCols>
-using LeftOperand = uint32_t[kCols / 16][4];
+using OperandA = uint32_t[kCols / 16][4];
 
 // Where element [group][i] of this lane's accumulator lies.
 __device__ __forceinline__ int fragment_row(int i, int own_lane = lane()) {
@@ -41,7 +42,7 @@ __device__ __forceinline__ int fragment_col(int group, int i, int own_lane = lan
   return own_lane % 4 * 2 + (group * 8 + i % 2);
 }
 
-// Of a float2 or a float4.
+// Element i of a float2 or a float4.
 template <class Vector>
 __device__ __forceinline__ float element_of(const Vector& vector, int i) {
   return reinterpret_cast<const float*>(&vector)[i];
@@ -57,7 +58,7 @@ __device__ __forceinline__ void for_each_element(float (&values)[kGroups][4], Bo
   }
 }
 
-// Rounds one product's result to be the left operand of the next.
+// Rounds one GEMM's accumulator to be the A operand of the next.
 template <class T, int kGroups>
 __device__ __forceinline__ void narrow(const float (&values)[kGroups][4],
                                        uint32_t (&operand)[kGroups / 2][4]) {
@@ -67,7 +68,7 @@ __device__ __forceinline__ void narrow(const float (&values)[kGroups][4],
   }
 }
 
-// Lane t of each four gets word t of all four, in lane order.
+// A 4 x 4 transpose within each quad of lanes: lane t gets word t of all four, in lane order.
 __device__ __forceinline__ void transpose_in_quads(uint32_t (&words)[4]) {
 #pragma unroll
   for (int distance = 1; distance < 4; distance *= 2) {

@@ -1,5 +1,4 @@
-// A block with one producer and two consumer warpgroups, and the rings of buffers between them,
-// which one thread fills by TMA. Needs sm_90.
+// The mbarriers in shared memory that order a producer and its consumers. Needs sm_90.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
@@ -7,13 +6,19 @@
 
 namespace torch_ext::cuda {
 
-// Lives in shared memory. Each side counts its own turns, from 0.
+// One arrival for a whole warp, once all its lanes have got here.
+__device__ __forceinline__ void arrive_as_warp(ptx::Mbarrier& barrier) {
+  __syncwarp();
+  if (lane() == 0) barrier.arrive();
+}
+
+// The full and empty barriers of a ring of kStages buffers, which one thread fills by TMA. The
+// producer and each consumer count their own pipeline steps from 0, and step i uses stage(i).
 template <int kStages>
 class Pipeline {
  public:
-  __device__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
+  __device__ static uint32_t stage(uint32_t step) { return step % kStages; }
 
-  // By one thread, before fence_async_proxy and a barrier of the block.
   __device__ void init(int consumer_warps) {
     for (int i = 0; i < kStages; ++i) {
       full_[i].init(1);
@@ -21,56 +26,74 @@ class Pipeline {
     }
   }
 
-  // Waits for a free stage, and returns the barrier that its `bytes` report to.
-  __device__ ptx::Mbarrier& produce(uint32_t turn, uint32_t bytes) {
-    return produce(turn, bytes, [](uint32_t) {});
+  // Producer: waits until the stage is empty. Returns the barrier for the loads of its `bytes`.
+  __device__ ptx::Mbarrier& acquire(uint32_t step, uint32_t bytes) {
+    wait_until_empty(step);
+    return expect(step, bytes);
   }
 
-  // The same, with write(stage) for a part of the stage that the producer fills itself.
-  template <class Write>
-  __device__ ptx::Mbarrier& produce(uint32_t turn, uint32_t bytes, Write write) {
-    empty_[stage(turn)].wait(parity(turn) ^ 1);
-    write(stage(turn));
-    full_[stage(turn)].arrive_and_expect(bytes);
-    return full_[stage(turn)];
-  }
+  // Consumer: waits until the stage is full.
+  __device__ void wait(uint32_t step) const { full_[stage(step)].wait(parity(step)); }
 
-  __device__ void wait(uint32_t turn) const { full_[stage(turn)].wait(parity(turn)); }
+  // Every consumer warp, once it has read the stage and waited for the wgmma that read it.
+  __device__ void release(uint32_t step) { arrive_as_warp(empty_[stage(step)]); }
 
-  // By every consumer warp, once it has read the stage and its products have been waited for.
-  __device__ void release(uint32_t turn) {
-    __syncwarp();
-    if (lane() == 0) empty_[stage(turn)].arrive();
+ protected:
+  __device__ void wait_until_empty(uint32_t step) { empty_[stage(step)].wait(parity(step) ^ 1); }
+
+  __device__ ptx::Mbarrier& expect(uint32_t step, uint32_t bytes) {
+    full_[stage(step)].arrive_and_expect(bytes);
+    return full_[stage(step)];
   }
 
  private:
-  __device__ static uint32_t parity(uint32_t turn) { return turn / kStages % 2; }
+  __device__ static uint32_t parity(uint32_t step) { return step / kStages % 2; }
 
   ptx::Mbarrier full_[kStages], empty_[kStages];
 };
 
-constexpr int kConsumers = 2, kWarpgroupWarps = kWarpgroup / kWarp;
-constexpr int kSpecialisedThreads = (1 + kConsumers) * kWarpgroup;
+// A pipeline whose producer also tells the consumers what each stage holds. So the producer alone
+// schedules the work, which keeps that latency and those registers out of the consumers' loop.
+template <class Metadata, int kStages>
+class MetadataPipeline : public Pipeline<kStages> {
+ public:
+  __device__ ptx::Mbarrier& acquire(uint32_t step, uint32_t bytes, const Metadata& metadata) {
+    this->wait_until_empty(step);
+    metadata_[this->stage(step)] = metadata;
+    return this->expect(step, bytes);
+  }
 
-// Runs produce() on one warp and consume(warp) on eight, which get the registers that the
-// producer's warpgroup gives up. The block has a multiprocessor to itself.
-template <int kProducerRegisters, class Shared, class Produce, class Consume>
-__device__ __forceinline__ void specialise(Shared& shared, Produce produce, Consume consume) {
-  constexpr int kRegistersAtLaunch = 65536 / kSpecialisedThreads / 8 * 8;
-  constexpr int kGivenToEach = (kRegistersAtLaunch - kProducerRegisters) / kConsumers;
-  if (threadIdx.x == 0) {
-    shared.init_pipelines();
-    ptx::fence_async_proxy();
+  // The metadata is valid until the stage is released.
+  __device__ const Metadata& wait(uint32_t step) const {
+    Pipeline<kStages>::wait(step);
+    return metadata(this->stage(step));
   }
-  __syncthreads();
-  const int own_warp = warp();
-  if (own_warp < kWarpgroupWarps) {
-    ptx::shrink_registers<kProducerRegisters>();
-    if (own_warp == 0) produce();
-  } else {
-    ptx::grow_registers<kRegistersAtLaunch + kGivenToEach>();
-    consume(own_warp - kWarpgroupWarps);
+
+  __device__ const Metadata& metadata(uint32_t stage) const { return metadata_[stage]; }
+
+ private:
+  Metadata metadata_[kStages];
+};
+
+// Makes two consumer warpgroups use the tensor cores alternately, so that the GEMMs of one overlap
+// the softmax or epilogue of the other. Their turns are numbered together: consumer 0 has the even
+// ones and consumer 1 the odd.
+class PingPongBarrier {
+ public:
+  __device__ void init() {
+    for (auto& barrier : ended_) barrier.init(kWarpgroupWarps);
   }
-}
+
+  // Waits until the other consumer has ended turn - 1. Turn 0 waits for nothing.
+  __device__ void begin(uint32_t consumer, uint32_t turn) const {
+    ended_[consumer ^ 1].wait((turn - 1) / 2 % 2);
+  }
+
+  // By each of the consumer's warps, once it has issued the turn's last GEMM.
+  __device__ void end(uint32_t consumer) { arrive_as_warp(ended_[consumer]); }
+
+ private:
+  ptx::Mbarrier ended_[2];
+};
 
 }  // namespace torch_ext::cuda

@@ -24,11 +24,11 @@ Status dispatch_16_bit(Dtype dtype, Start start) {
 
 // Launches a kernel whose dynamic shared memory is a `Storage`.
 template <class Storage, class... Arguments>
-Status launch_with_shared(void (*kernel)(Arguments...), int64_t blocks, int threads, Stream stream,
+Status launch_with_shared(void (*kernel)(Arguments...), int64_t ctas, int threads, Stream stream,
                           const Arguments&... arguments) {
   TORCH_EXT_RETURN_IF_ERROR(
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Storage)));
-  kernel<<<blocks, threads, sizeof(Storage), stream>>>(arguments...);
+  kernel<<<ctas, threads, sizeof(Storage), stream>>>(arguments...);
   return cudaGetLastError();
 }
 

@@ -1,6 +1,6 @@
 // A matrix of 16-bit elements in shared memory, laid out for ldmatrix, TMA and wgmma alike.
 //
-// It is cut into panels of 64 columns. Within a panel a row is 128 bytes, whose 16-byte chunks are
+// It is cut into panels of 64 columns. Each has the 128-byte swizzle: a row's 16-byte chunks are
 // permuted by the row's index, so that any 8 rows of one chunk lie in different banks.
 #pragma once
 
@@ -12,6 +12,10 @@
 namespace torch_ext::cuda {
 
 constexpr int kPanelCols = 64;
+
+// Which dimension of a GEMM's operand runs along a tile's rows, and so is contiguous: K, or else
+// the M of A or the N of B.
+enum class Major { K, MN };
 
 // Dynamic shared memory, as a struct that is aligned for tiles.
 template <class Storage>
@@ -26,16 +30,14 @@ class alignas(1024) Tile {
   static constexpr int kRowBytes = 128, kPanelBytes = kRows * kRowBytes;
 
  public:
-  static constexpr int kBytes = kRows * kCols * sizeof(T);
-
-  // `col` is a multiple of 8.
+  // The shared address of an element whose `col` is a multiple of 8.
   __device__ __forceinline__ uint32_t address(uint32_t row, uint32_t col) const {
     const uint32_t chunk = (col % kPanelCols / 8) ^ (row % 8);
     return ptx::shared_address(bytes_) + col / kPanelCols * kPanelBytes + row * kRowBytes +
            chunk * 16;
   }
 
-  // The block's `kThreads` start copying the first `rows` and `cols`, and zeros for the rest. The
+  // The CTA's `kThreads` start copying the first `rows` and `cols`, and zeros for the rest. The
   // source is aligned, and `cols` and the stride are multiples of 8.
   template <int kThreads>
   __device__ __forceinline__ void copy_async(const T* first, int64_t row_stride, int rows,
@@ -52,30 +54,36 @@ class alignas(1024) Tile {
     }
   }
 
-  // One thread starts loading kBytes, through a map whose box is one panel.
+  // One thread starts loading the whole tile, through a map whose box is one panel.
   __device__ __forceinline__ void tma_load(const CUtensorMap& map, ptx::Mbarrier& barrier, int col,
                                            int row, int i2, int i3) {
 #pragma unroll
     for (int panel = 0; panel < kCols; panel += kPanelCols) {
-      ptx::tma_load(address(0, panel), map, barrier, col + panel, row, i2, i3);
+      ptx::tma_load(bytes_ + panel / kPanelCols * kPanelBytes, map, barrier, col + panel, row, i2,
+                    i3);
     }
   }
 
-  // Operands of mma.sync, from the 16 x 16 elements at (row, col), which are multiples of 16. An
-  // operand is transposed if K runs down the tile's rows.
-  template <bool kTransposed = false>
-  __device__ __forceinline__ void load_left(uint32_t (&a)[4], int row, int col) const {
+  // The operands of mma.sync: 16 x 16 elements of A from (m, k), or of B from (n, k). All three are
+  // multiples of 16.
+  template <Major kMajor>
+  __device__ __forceinline__ void load_a(uint32_t (&a)[4], int m, int k) const {
+    constexpr bool kTransposed = kMajor == Major::MN;
+    const auto [row, col] = position<kMajor>(m, k);
     ptx::ldmatrix<kTransposed>(a, matrix_address<kTransposed>(row, col));
   }
 
   // Words 0 and 1 are for the first 8 of N, and 2 and 3 for the next.
-  template <bool kTransposed = false>
-  __device__ __forceinline__ void load_right(uint32_t (&b)[4], int row, int col) const {
+  template <Major kMajor>
+  __device__ __forceinline__ void load_b(uint32_t (&b)[4], int n, int k) const {
+    constexpr bool kTransposed = kMajor == Major::MN;
+    const auto [row, col] = position<kMajor>(n, k);
     ptx::ldmatrix<kTransposed>(b, matrix_address<!kTransposed>(row, col));
   }
 
-  __device__ __forceinline__ void store_left(const uint32_t (&a)[4], int row, int col,
-                                             int own_lane = lane()) {
+  // The inverse of load_a<Major::K>.
+  __device__ __forceinline__ void store_a(const uint32_t (&a)[4], int row, int col,
+                                          int own_lane = lane()) {
 #if __CUDA_ARCH__ >= 900
     ptx::stmatrix(matrix_address<false>(row, col, own_lane), a);
 #else
@@ -88,11 +96,12 @@ class alignas(1024) Tile {
 #endif
   }
 
-  // An operand of wgmma from (row, col) on. Along K that is a multiple of 16, and along M or N
-  // of 64.
-  template <bool kTransposed = false>
-  __device__ __forceinline__ ptx::SharedOperand<kTransposed> operand(uint32_t row,
-                                                                     uint32_t col) const {
+  // The descriptor of a wgmma operand from (mn, k) on. `mn` is a multiple of 64, and `k` of 16.
+  template <Major kMajor>
+  __device__ __forceinline__ ptx::SharedOperand<kMajor == Major::MN> operand(uint32_t mn,
+                                                                             uint32_t k) const {
+    constexpr bool kTransposed = kMajor == Major::MN;
+    const auto [row, col] = position<kMajor>(mn, k);
     constexpr uint64_t kSwizzle128 = uint64_t{1} << 62,
                        kEightRows = uint64_t{8 * kRowBytes / 16} << 32;
     constexpr uint32_t kNextPanel = (kTransposed ? kPanelBytes / 16 : 1) << 16;
@@ -103,7 +112,14 @@ class alignas(1024) Tile {
   }
 
  private:
-  // The four 8 x 8 matrices go across first if `kAcross`, and else down.
+  // An operand's element as the tile's (row, column).
+  template <Major kMajor>
+  __device__ __forceinline__ static uint2 position(uint32_t mn, uint32_t k) {
+    return kMajor == Major::K ? uint2{mn, k} : uint2{k, mn};
+  }
+
+  // This lane's address for ldmatrix or stmatrix. The four 8 x 8 matrices go across first if
+  // `kAcross`, and else down.
   template <bool kAcross>
   __device__ __forceinline__ uint32_t matrix_address(uint32_t row, uint32_t col,
                                                      int own_lane = lane()) const {
@@ -116,7 +132,7 @@ class alignas(1024) Tile {
            col / kPanelCols * kPanelBytes + row * kRowBytes;
   }
 
-  uint8_t bytes_[kBytes];
+  uint8_t bytes_[kRows * kCols * sizeof(T)];
 };
 
 }  // namespace torch_ext::cuda

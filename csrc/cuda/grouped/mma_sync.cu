@@ -1,11 +1,11 @@
-// A grouped product on mma.sync: result = left right (+ bias), or result += left right.
+// The grouped GEMM on mma.sync: C = A B (+ bias), or C += A B.
 //
-// A block takes tiles of 128 x 128 until none are left, and each of its four warps sums a quarter.
-// While it multiplies one step of 64 it copies the next, which may be the next tile's first. The
-// copies put zeros for whatever lies past a group's end. Two blocks share a multiprocessor where
-// they fit, so that one multiplies while the other writes.
+// A persistent CTA takes work tiles of 128 x 128 until none are left, and each of its four warps
+// computes a quarter. While it multiplies one pipeline step, 64 of K, it copies the next, which may
+// be the next work tile's first. The copies put zeros for whatever lies past a group's end. Two
+// CTAs share a multiprocessor where they fit: one's main loop overlaps the other's epilogue.
 //
-// A step reads 32 KB, mostly from L2. Each element of the result is written, or added to, once.
+// A step reads 32 KB, mostly from L2. Each element of C is written, or added to, once.
 #include "cuda/grouped/epilogue.cuh"
 
 #ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS
@@ -19,160 +19,161 @@ namespace torch_ext::cuda {
 namespace grouped {
 namespace {
 
-constexpr int kCols = TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS;
+constexpr int kTileN = TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_COLS;
 constexpr int kStages = TORCH_EXT_TUNE_GROUPED_MATMUL_MMA_STAGES;
-constexpr int kWarpRows = 64, kWarpCols = 64, kBands = kWarpRows / kBandRows;
-constexpr int kWarpsAcross = kCols / kWarpCols, kWarps = 2 * kWarpsAcross;
-constexpr int kThreads = kWarps * kWarp, kBlocksPerMultiprocessor = 8 / kWarps;  // by registers
+constexpr int kWarpRows = 64, kWarpCols = 64, kFragments = kWarpRows / kFragmentRows;
+constexpr int kWarpsAcross = kTileN / kWarpCols, kWarps = 2 * kWarpsAcross;
+constexpr int kThreads = kWarps * kWarp, kCtasPerMultiprocessor = 8 / kWarps;  // by registers
 
-// The depth of one mma.sync.
-[[maybe_unused]] constexpr int kSlice = 16;
+// The K of one mma.sync.
+[[maybe_unused]] constexpr int kSliceK = 16;
 
 // Padded, or a load that the compiler widens would reach the neighbour that is being written.
-struct alignas(16) JobSlot {
-  Job job;
+struct alignas(16) WorkTileSlot {
+  WorkTile tile;
 };
 
 template <class T, GroupedForm kForm>
 struct Storage {
-  Stage<T, kForm, kCols> stages[kStages];
-  Slab slabs[kWarps];
-  JobSlot next_jobs[kStages];  // in turn, as a slow warp may still be reading an earlier one
+  Stage<T, kForm, kTileN> stages[kStages];
+  EpilogueBuffer buffers[kWarps];
+  WorkTileSlot next[kStages];  // a ring, as a slow warp may still be reading an earlier one
 };
 
-// What is still to be copied of one operand of a job.
-template <class T, bool kTransposed>
-struct Source {
-  const T* first;
-  int width, depth;
+// What is still to be copied of one operand of a work tile.
+template <class T, Major kMajor>
+struct OperandIterator {
+  static constexpr bool kIsKMajor = kMajor == Major::K;
 
-  // `width` of the result's rows or columns, from `index` on.
-  __device__ Source(const GroupedMatrices<const void>& operand, const Job& job, int index,
-                    int width)
-      : first(static_cast<const T*>(operand.data) + job.group * operand.group_stride +
-              (kTransposed ? job.depth_begin : index) * operand.row_stride +
-              (kTransposed ? index : job.depth_begin)),
-        width(width),
-        depth(job.depth) {}
+  const T* first;
+  int mn_size, k_left;
+
+  // For the `mn_size` rows of A, or columns of B, from `mn` on.
+  __device__ OperandIterator(const GroupedMatrices<const void>& operand, const WorkTile& tile,
+                             int mn, int mn_size)
+      : first(static_cast<const T*>(operand.data) + tile.group * operand.group_stride +
+              (kIsKMajor ? mn : tile.k_begin) * operand.row_stride +
+              (kIsKMajor ? tile.k_begin : mn)),
+        mn_size(mn_size),
+        k_left(tile.k_size) {}
 
   template <class Target>
-  __device__ __forceinline__ void copy_step(Target& tile, int64_t stride) {
-    tile.template copy_async<kThreads>(first, stride, kTransposed ? depth : width,
-                                       kTransposed ? width : depth);
-    first += kTransposed ? kStep * stride : kStep;
-    depth -= kStep;
+  __device__ __forceinline__ void copy_step(Target& target, int64_t stride) {
+    target.template copy_async<kThreads>(first, stride, kIsKMajor ? mn_size : k_left,
+                                         kIsKMajor ? k_left : mn_size);
+    first += kIsKMajor ? kTileK : kTileK * stride;
+    k_left -= kTileK;
   }
 };
 
 template <class T, GroupedForm kForm>
-struct Sources {
-  Source<T, kTransposesLeft<kForm>> left;
-  Source<T, kTransposesRight<kForm>> right;
+struct StageIterator {
+  OperandIterator<T, kMajorA<kForm>> a;
+  OperandIterator<T, kMajorB<kForm>> b;
 
-  __device__ Sources(const GroupedProduct& p, const Job& job)
-      : left(p.left, job, job.row, job.rows), right(p.right, job, job.col, job.cols) {}
+  __device__ StageIterator(const GroupedGemm& p, const WorkTile& tile)
+      : a(p.a, tile, tile.row, tile.rows), b(p.b, tile, tile.col, tile.cols) {}
 
-  __device__ __forceinline__ void copy_step(Stage<T, kForm, kCols>& stage,
-                                            const GroupedProduct& p) {
-    left.copy_step(stage.left, p.left.row_stride);
-    right.copy_step(stage.right, p.right.row_stride);
+  __device__ __forceinline__ void copy_step(Stage<T, kForm, kTileN>& stage, const GroupedGemm& p) {
+    a.copy_step(stage.a, p.a.row_stride);
+    b.copy_step(stage.b, p.b.row_stride);
     ptx::commit_copies();
   }
 };
 
-// One slice of a warp's operands, in registers.
+// kSliceK of a warp's operands, in registers.
 template <class T, GroupedForm kForm>
-struct Fragments {
-  uint32_t left[kBands][4], right[kWarpCols / 16][4];
+struct Slice {
+  uint32_t a[kFragments][4], b[kWarpCols / 16][4];
 
-  // The warp's part starts at (row, col).
-  __device__ __forceinline__ void load(const Stage<T, kForm, kCols>& stage, int slice, int row,
+  // The warp's part of the work tile starts at (row, col).
+  __device__ __forceinline__ void load(const Stage<T, kForm, kTileN>& stage, int index, int row,
                                        int col) {
-    constexpr bool kLeft = kTransposesLeft<kForm>, kRight = kTransposesRight<kForm>;
-    const int k = slice * kSlice;
+    const int k = index * kSliceK;
 #pragma unroll
-    for (int band = 0, m = row; band < kBands; ++band, m += kBandRows) {
-      stage.left.template load_left<kLeft>(left[band], kLeft ? k : m, kLeft ? m : k);
+    for (int f = 0, m = row; f < kFragments; ++f, m += kFragmentRows) {
+      stage.a.template load_a<kMajorA<kForm>>(a[f], m, k);
     }
 #pragma unroll
     for (int pair = 0, n = col; pair < kWarpCols / 16; ++pair, n += 16) {
-      stage.right.template load_right<kRight>(right[pair], kRight ? k : n, kRight ? n : k);
+      stage.b.template load_b<kMajorB<kForm>>(b[pair], n, k);
     }
   }
 
-  __device__ __forceinline__ void add_to(Accumulator<kWarpCols> (&bands)[kBands]) const {
+  __device__ __forceinline__ void multiply_into(Accumulator<kWarpCols> (&acc)[kFragments]) const {
 #pragma unroll
     for (int group = 0; group < kWarpCols / 8; ++group) {
-      const uint32_t* b = right[group / 2] + group % 2 * 2;
+      const uint32_t* words = b[group / 2] + group % 2 * 2;
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
-        ptx::mma<T>(bands[band][group], left[band], b[0], b[1]);
-      }
+      for (int f = 0; f < kFragments; ++f) ptx::mma<T>(acc[f][group], a[f], words[0], words[1]);
     }
   }
 };
 
 template <class T, GroupedForm kForm>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    grouped_mma_sync(const GroupedProduct p) {
+__global__ void __launch_bounds__(kThreads, kCtasPerMultiprocessor)
+    grouped_mma_sync(const GroupedGemm p) {
 #if TORCH_EXT_HAS_MMA
   auto& shared = shared_storage<Storage<T, kForm>>();
   constexpr bool kIsLargeGpu =
       __CUDA_ARCH__ == 800 || (__CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200);
   static_assert(sizeof(shared) <= (kIsLargeGpu ? 163 : 99) * 1024);
-  static_assert(kStages > 2 || sizeof(shared) <= 163 * 1024 / kBlocksPerMultiprocessor - 1024);
-  const uint32_t own = warp();
-  const int row = own / kWarpsAcross % 2 * kWarpRows, col = own % kWarpsAcross * kWarpCols;
+  static_assert(kStages > 2 || sizeof(shared) <= 163 * 1024 / kCtasPerMultiprocessor - 1024);
+  const uint32_t own_warp = warp();
+  const int row = own_warp / kWarpsAcross % 2 * kWarpRows,
+            col = own_warp % kWarpsAcross * kWarpCols;
 
-  Job job = first_job<kCols>(p.work);
-  Sources<T, kForm> sources(p, job);
-  sources.copy_step(shared.stages[0], p);
-  Fragments<T, kForm> fragments[2];
-  uint32_t turn = 0;
+  WorkTile tile = first_work_tile<kTileN>(p.problem);
+  StageIterator<T, kForm> source(p, tile);
+  source.copy_step(shared.stages[0], p);
+  Slice<T, kForm> slices[2];
+  uint32_t step = 0;
 
-  // Starts copying the step after `step`, once only kAhead are on their way. Returns whether `step`
-  // is its job's last. A job of no depth has one step, of zeros.
+  // Waits until only kAhead steps are in flight, and starts copying the one after `copied`. Returns
+  // whether `copied` is the last of its work tile, in which case it has claimed the next tile. A
+  // work tile with no K has one step, of zeros.
   constexpr int kAhead = kStages - 2;
-  const auto copy_after = [&](uint32_t step) {
-    const bool is_last = sources.left.depth <= 0;
-    if (is_last && threadIdx.x == 0) shared.next_jobs[step % kStages].job = take_job<kCols>(p.work);
+  const auto copy_after = [&](uint32_t copied) {
+    const bool is_last = source.a.k_left <= 0;
+    if (is_last && threadIdx.x == 0)
+      shared.next[copied % kStages].tile = claim_work_tile<kTileN>(p.problem);
     ptx::wait_for_copies<kAhead>();
     __syncthreads();
-    if (is_last) sources = {p, shared.next_jobs[step % kStages].job};
-    sources.copy_step(shared.stages[(step + 1) % kStages], p);
+    if (is_last) source = {p, shared.next[copied % kStages].tile};
+    source.copy_step(shared.stages[(copied + 1) % kStages], p);
     return is_last;
   };
-  bool ends_job[kAhead + 1];  // from this turn's step on
-  for (int step = 0; step < kAhead; ++step) ends_job[step + 1] = copy_after(step);
+  bool ends_tile[kAhead + 1];  // for `step` and those in flight after it
+  for (int i = 0; i < kAhead; ++i) ends_tile[i + 1] = copy_after(i);
 
-  // Waits for this turn's step and reads its first slice. Returns whether it is the job's last.
+  // Waits for `step` and loads its first slice. Returns whether it is the last of its work tile.
   const auto enter_step = [&] {
-    for (int i = 0; i < kAhead; ++i) ends_job[i] = ends_job[i + 1];
-    ends_job[kAhead] = copy_after(turn + kAhead);
-    fragments[0].load(shared.stages[turn % kStages], 0, row, col);
-    return ends_job[0];
+    for (int i = 0; i < kAhead; ++i) ends_tile[i] = ends_tile[i + 1];
+    ends_tile[kAhead] = copy_after(step + kAhead);
+    slices[0].load(shared.stages[step % kStages], 0, row, col);
+    return ends_tile[0];
   };
 
-  for (; job; job = shared.next_jobs[turn++ % kStages].job) {
-    Sums<T, kForm, kBands, kBandRows, kWarpCols> sums;
-    sums.clear();
+  for (; tile; tile = shared.next[step++ % kStages].tile) {
+    WarpAccumulator<T, kForm, kFragments, kFragmentRows, kWarpCols> acc;
+    acc.clear();
 
-    // The products run a slice behind the reads, so that there is work to do across the barrier.
+    // The main loop. The mma run a slice behind the loads, so there is work across the barrier.
     for (bool is_last = enter_step();;) {
 #pragma unroll
-      for (int slice = 1; slice < kStep / kSlice; ++slice) {
-        fragments[slice % 2].load(shared.stages[turn % kStages], slice, row, col);
-        fragments[(slice - 1) % 2].add_to(sums.bands);
+      for (int i = 1; i < kTileK / kSliceK; ++i) {
+        slices[i % 2].load(shared.stages[step % kStages], i, row, col);
+        slices[(i - 1) % 2].multiply_into(acc.fragments);
       }
       if (is_last) break;
-      ++turn;
+      ++step;
       is_last = enter_step();
-      fragments[1].add_to(sums.bands);
+      slices[1].multiply_into(acc.fragments);
     }
-    fragments[1].add_to(sums.bands);
+    slices[1].multiply_into(acc.fragments);
 
-    sums.add_bias(p, job.from(row, col));
-    sums.write(p, job.from(row, col), shared.slabs[own]);
+    acc.add_bias(p, tile.from(row, col));
+    acc.store(p, tile.from(row, col), shared.buffers[own_warp]);
   }
   // Shared memory must outlive the last copies, which are of zeros.
   ptx::wait_for_copies();
@@ -185,12 +186,13 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 }  // namespace grouped
 
 template <>
-Status launch(const GroupedProductOn<MatrixUnit::MmaSync>& p, Stream stream) {
+Status launch(const GroupedGemmOn<MatrixUnit::MmaSync>& p, Stream stream) {
   using namespace grouped;
-  return dispatch_product(p, [&]<class T, GroupedForm kForm>() {
-    return launch_with_shared<Storage<T, kForm>>(
-        grouped_mma_sync<T, kForm>, persistent_blocks(p, kCols, kBlocksPerMultiprocessor), kThreads,
-        stream, static_cast<const GroupedProduct&>(p));
+  const int64_t ctas = TileScheduler::ctas(max_work_tiles(p.problem, kTileN), p.multiprocessors,
+                                           kCtasPerMultiprocessor);
+  return dispatch_gemm(p, [&]<class T, GroupedForm kForm>() {
+    return launch_with_shared<Storage<T, kForm>>(grouped_mma_sync<T, kForm>, ctas, kThreads, stream,
+                                                 static_cast<const GroupedGemm&>(p));
   });
 }
 

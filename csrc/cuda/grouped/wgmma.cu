@@ -1,12 +1,12 @@
-// A grouped product on wgmma: result = left right (+ bias), or result += left right.
+// The grouped GEMM on wgmma: C = A B (+ bias), or C += A B.
 //
-// A block takes tiles of 128 x 192 until none are left. One thread loads their operands by TMA, in
-// steps of 64, into a ring of stages. Two warpgroups take the tiles in turn, so that one multiplies
-// while the other writes. An aligned fp32 result leaves by TMA, which adds it in L2: the old values
-// never reach the multiprocessor.
+// A persistent CTA takes work tiles of 128 x 192 until none are left. One producer thread loads
+// their operands by TMA, 64 of K at each pipeline step. The two consumer warpgroups take alternate
+// work tiles, in a ping-pong: one's main loop overlaps the other's epilogue. An aligned fp32 C is
+// stored by TMA, which also adds in L2, so the old values never reach the multiprocessor.
 //
-// A step reads 40 KB, mostly from L2. Each element of the result is written, or added to, once.
-#include "cuda/common/pipeline.cuh"
+// A step reads 40 KB, mostly from L2. Each element of C is written, or added to, once.
+#include "cuda/common/warp_specialisation.cuh"
 #include "cuda/grouped/epilogue.cuh"
 
 #ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_COLS
@@ -26,60 +26,61 @@ namespace torch_ext::cuda {
 namespace grouped {
 namespace {
 
-constexpr int kCols = TORCH_EXT_TUNE_GROUPED_MATMUL_COLS, kSharedBytes = 227 * 1024;
-constexpr int kBandStride = 64, kBands = Strip::kMaxRows / kBandStride;
+constexpr int kTileN = TORCH_EXT_TUNE_GROUPED_MATMUL_COLS, kSharedBytes = 227 * 1024;
+constexpr int kFragments = MTile::kMaxRows / kWgmmaRows;
 [[maybe_unused]] constexpr int kProducerRegisters = 24;
 
-// The result passes through L2 once, and must not push out the operands that the next tiles share.
+// C passes through L2 once, and must not push out the operands that the next tiles share.
 [[maybe_unused]] constexpr auto kEviction =
     TORCH_EXT_TUNE_GROUPED_MATMUL_EVICTS_FIRST ? ptx::Eviction::First : ptx::Eviction::Normal;
 
 template <class T, GroupedForm kForm>
-using WarpSums = Sums<T, kForm, kBands, kBandStride, kCols>;
+using TileAccumulator = WarpAccumulator<T, kForm, kFragments, kWgmmaRows, kTileN>;
 
 struct Maps {
-  CUtensorMap left, right, result;
+  CUtensorMap a, b, c;
 };
 
-struct Assignment {
-  Job job;
-  uint32_t first_turn;  // in the ring of stages
+struct WorkMetadata {
+  WorkTile tile;
+  uint32_t first_step;  // of the operands' pipeline
 };
 
 template <class T, GroupedForm kForm>
 struct Storage {
-  // Only Reduce has an fp32 result. It gives up a stage to keep several slabs in flight.
+  // Only Reduce has an fp32 C. It gives up a stage to keep several epilogue buffers in flight.
   static constexpr int kStages = kForm == GroupedForm::Reduce
                                      ? TORCH_EXT_TUNE_GROUPED_MATMUL_REDUCE_STAGES
                                      : TORCH_EXT_TUNE_GROUPED_MATMUL_STAGES;
-  static constexpr int kSpareBytes = kSharedBytes - kStages * sizeof(Stage<T, kForm, kCols>);
-  static constexpr int kSlabs = kSpareBytes / (kConsumers * kWarpgroupWarps * sizeof(Slab));
-  static_assert(kStages >= 2 && kSlabs >= 1);
+  static constexpr int kSpareBytes = kSharedBytes - kStages * sizeof(Stage<T, kForm, kTileN>);
+  static constexpr int kBuffers = kSpareBytes / (kConsumerWarps * sizeof(EpilogueBuffer));
+  static_assert(kStages >= 2 && kBuffers >= 1);
 
-  Stage<T, kForm, kCols> stages[kStages];
-  Slab slabs[kConsumers * kWarpgroupWarps][kSlabs];
-  Assignment assignments[kConsumers];
-  Pipeline<kStages> steps;
-  Pipeline<kConsumers> jobs;
-  ptx::Mbarrier has_multiplied[kConsumers];
+  Stage<T, kForm, kTileN> stages[kStages];
+  EpilogueBuffer buffers[kConsumerWarps][kBuffers];
+  MetadataPipeline<WorkMetadata, kConsumers> work;  // a step for each work tile
+  Pipeline<kStages> operands;
+  PingPongBarrier ping_pong;
 
-  __device__ void init_pipelines() {
-    steps.init(kWarpgroupWarps);
-    jobs.init(kWarpgroupWarps);
-    for (auto& barrier : has_multiplied) barrier.init(kWarpgroupWarps);
+  // Each stage is read by only one of the consumers.
+  __device__ void init_barriers() {
+    operands.init(kWarpgroupWarps);
+    work.init(kWarpgroupWarps);
+    ping_pong.init();
   }
 };
 
-__host__ __device__ bool leaves_by_tma(const GroupedProduct& p) {
-  return p.result_is_fp32 && p.result_is_aligned;
+__host__ __device__ bool stores_by_tma(const GroupedGemm& p) {
+  return p.c_is_fp32 && p.c_is_aligned;
 }
 
-// Reduce sees an operand as a window of 64 tokens that can start at any token. A group's last step
-// reads from before the window's start, where TMA gives zeros, and so stops at the group's end.
-MappedTensor windows(const GroupedProduct& p, const GroupedMatrices<const void>& operand,
-                     int width) {
+// In Reduce the tokens are K, so a group's last step must load zeros, not the next group's tokens.
+// This maps an operand as overlapping runs of kTileK tokens, one starting at each token. A last
+// step of n tokens loads from kTileK - n rows before its run, where TMA fills in zeros.
+MappedTensor token_runs(const GroupedGemm& p, const GroupedMatrices<const void>& operand,
+                        int width) {
   const int64_t stride = operand.row_stride;
-  return {operand.data, p.dtype, {width, kStep, p.work.depth, 1}, {stride, stride, 0}, kStep};
+  return {operand.data, p.dtype, {width, kTileK, p.problem.k, 1}, {stride, stride, 0}, kTileK};
 }
 
 template <class Void>
@@ -92,167 +93,164 @@ MappedTensor matrices(const GroupedMatrices<Void>& tensor, Dtype dtype, int grou
           box_rows};
 }
 
-// An empty tensor can have no map, and no job reads one.
-Status encode_maps(Maps& maps, const GroupedProduct& p) {
-  const GroupedWork& w = p.work;
-  if (leaves_by_tma(p)) {
-    TORCH_EXT_RETURN_IF_ERROR(encode_map(
-        maps.result, matrices(p.result, Dtype::Float32, w.groups, w.rows, w.cols, kBandRows)));
+// An empty tensor can have no map, and no work tile reads one.
+Status encode_maps(Maps& maps, const GroupedGemm& p) {
+  const GroupedProblem& problem = p.problem;
+  const int groups = problem.groups, m = problem.m, n = problem.n, k = problem.k;
+  if (stores_by_tma(p)) {
+    TORCH_EXT_RETURN_IF_ERROR(
+        encode_map(maps.c, matrices(p.c, Dtype::Float32, groups, m, n, kFragmentRows)));
   }
-  if (w.depth == 0 || w.groups == 0) return cudaSuccess;
-  if (w.form == GroupedForm::Reduce) {
-    TORCH_EXT_RETURN_IF_ERROR(encode_map(maps.left, windows(p, p.left, w.rows)));
-    return encode_map(maps.right, windows(p, p.right, w.cols));
+  if (k == 0 || groups == 0) return cudaSuccess;
+  if (problem.form == GroupedForm::Reduce) {
+    TORCH_EXT_RETURN_IF_ERROR(encode_map(maps.a, token_runs(p, p.a, m)));
+    return encode_map(maps.b, token_runs(p, p.b, n));
   }
-  TORCH_EXT_RETURN_IF_ERROR(
-      encode_map(maps.left, matrices(p.left, p.dtype, 1, w.rows, w.depth, Strip::kMaxRows)));
-  return encode_map(maps.right, w.form == GroupedForm::Multiply
-                                    ? matrices(p.right, p.dtype, w.groups, w.depth, w.cols, kStep)
-                                    : matrices(p.right, p.dtype, w.groups, w.cols, w.depth, kCols));
+  TORCH_EXT_RETURN_IF_ERROR(encode_map(maps.a, matrices(p.a, p.dtype, 1, m, k, MTile::kMaxRows)));
+  return encode_map(maps.b, problem.form == GroupedForm::Multiply
+                                ? matrices(p.b, p.dtype, groups, k, n, kTileK)
+                                : matrices(p.b, p.dtype, groups, n, k, kTileN));
 }
 
+// Starts loading the operands from `k` on, which counts from the work tile's k_begin.
 template <class T, GroupedForm kForm>
-__device__ __forceinline__ void load_step(Stage<T, kForm, kCols>& stage, ptx::Mbarrier& barrier,
-                                          const Maps& maps, const Job& job, int done) {
+__device__ __forceinline__ void load_stage(Stage<T, kForm, kTileN>& stage, ptx::Mbarrier& barrier,
+                                           const Maps& maps, const WorkTile& tile, int k) {
   if constexpr (kForm == GroupedForm::Reduce) {
-    const int token = job.depth_begin + done, in_window = min(job.depth - done - kStep, 0);
-    stage.left.tma_load(maps.left, barrier, job.row, in_window, token, 0);
-    stage.right.tma_load(maps.right, barrier, job.col, in_window, token, 0);
+    const int token = tile.k_begin + k, in_run = min(tile.k_size - k - kTileK, 0);
+    stage.a.tma_load(maps.a, barrier, tile.row, in_run, token, 0);
+    stage.b.tma_load(maps.b, barrier, tile.col, in_run, token, 0);
   } else {
-    // The next group's tokens may come along. They reach only rows that are not written.
-    constexpr bool kRight = kTransposesRight<kForm>;
-    stage.left.tma_load(maps.left, barrier, done, job.row, 0, 0);
-    stage.right.tma_load(maps.right, barrier, kRight ? job.col : done, kRight ? done : job.col,
-                         job.group, 0);
+    // A may include the next group's tokens. They reach only rows of C that are not written.
+    constexpr bool kIsKMajor = kMajorB<kForm> == Major::K;
+    stage.a.tma_load(maps.a, barrier, k, tile.row, 0, 0);
+    stage.b.tma_load(maps.b, barrier, kIsKMajor ? k : tile.col, kIsKMajor ? tile.col : k,
+                     tile.group, 0);
   }
 }
 
 template <class T, GroupedForm kForm>
-__device__ __forceinline__ void produce(Storage<T, kForm>& shared, const GroupedWork& work,
+__device__ __forceinline__ void produce(Storage<T, kForm>& shared, const GroupedProblem& problem,
                                         const Maps& maps) {
   if (threadIdx.x != 0) return;
-  uint32_t jobs = 0, turn = 0;
-  const auto assign = [&](const Job& job) {
-    shared.jobs.produce(jobs++, 0, [&](int slot) { shared.assignments[slot] = {job, turn}; });
+  uint32_t work_step = 0, step = 0;
+  const auto announce = [&](const WorkTile& tile) {
+    shared.work.acquire(work_step++, 0, {tile, step});
   };
-  for (Job job = first_job<kCols>(work); job; job = take_job<kCols>(work)) {
-    assign(job);
+  for (WorkTile tile = first_work_tile<kTileN>(problem); tile;
+       tile = claim_work_tile<kTileN>(problem)) {
+    announce(tile);
 #pragma unroll 1
-    for (int done = 0; done < job.depth; done += kStep, ++turn) {
-      auto& stage = shared.stages[shared.steps.stage(turn)];
-      load_step(stage, shared.steps.produce(turn, sizeof(stage)), maps, job, done);
+    for (int k = 0; k < tile.k_size; k += kTileK, ++step) {
+      auto& stage = shared.stages[shared.operands.stage(step)];
+      load_stage(stage, shared.operands.acquire(step, sizeof(stage)), maps, tile, k);
     }
   }
-  for (int consumer = 0; consumer < kConsumers; ++consumer) assign({});
+  for (int consumer = 0; consumer < kConsumers; ++consumer) announce({});
 }
 
-// Starts one step's products.
+// Starts acc = A B for one stage, or with `adds` acc += A B.
 template <class T, GroupedForm kForm>
-__device__ __forceinline__ void multiply_step(Accumulator<kCols> (&bands)[kBands],
-                                              const Stage<T, kForm, kCols>& stage, bool adds) {
-  constexpr bool kLeft = kTransposesLeft<kForm>, kRight = kTransposesRight<kForm>;
-  ptx::wgmma_fence();
+__device__ __forceinline__ void start_gemm(TileAccumulator<T, kForm>& acc,
+                                           const Stage<T, kForm, kTileN>& stage, bool adds) {
+  start_wgmma_group<kTileK>([&](int k) {
+    const auto b = stage.b.template operand<kMajorB<kForm>>(0, k);
 #pragma unroll
-  for (int k = 0; k < kStep; k += 16) {
-    const auto b = stage.right.template operand<kRight>(kRight ? k : 0, kRight ? 0 : k);
-#pragma unroll
-    for (int band = 0; band < kBands; ++band) {
-      const int m = band * kBandStride;
-      ptx::wgmma<T>(bands[band], stage.left.template operand<kLeft>(kLeft ? k : m, kLeft ? m : k),
-                    b, adds || k > 0);
+    for (int f = 0; f < kFragments; ++f) {
+      const auto a = stage.a.template operand<kMajorA<kForm>>(f * kWgmmaRows, k);
+      ptx::wgmma<T>(acc.fragments[f], a, b, adds || k > 0);
     }
-  }
-  ptx::wgmma_commit();
+  });
 }
 
-// Sums a job's steps. `has_multiplied` lets the other warpgroup queue up behind the last of them.
+// Sums a work tile over K. It ends the consumer's ping-pong turn before its last GEMM finishes, so
+// that the other consumer's first one queues up behind it.
 template <class T, GroupedForm kForm>
-__device__ __forceinline__ void multiply(WarpSums<T, kForm>& sums, Storage<T, kForm>& shared,
-                                         uint32_t turn, int depth, ptx::Mbarrier& has_multiplied) {
-  const auto hand_over = [&] {
-    __syncwarp();
-    if (lane() == 0) has_multiplied.arrive();
-  };
-  // On a path of its own: ptxas serialises products whose wait can be reached without them.
-  if (depth == 0) {
-    hand_over();
-    return sums.clear();
+__device__ __forceinline__ void main_loop(TileAccumulator<T, kForm>& acc, Storage<T, kForm>& shared,
+                                          uint32_t consumer, uint32_t step, int k_size) {
+  // A path of its own: ptxas serialises wgmma if their wait can be reached without them.
+  if (k_size == 0) {
+    shared.ping_pong.end(consumer);
+    return acc.clear();
   }
 
-  int done = 0;
+  int k = 0;
 #pragma unroll 1
   do {
-    shared.steps.wait(turn);
-    multiply_step(sums.bands, shared.stages[shared.steps.stage(turn)], /*adds=*/done > 0);
+    shared.operands.wait(step);
+    start_gemm(acc, shared.stages[shared.operands.stage(step)], /*adds=*/k > 0);
     ptx::wgmma_wait<1>();
-    if (done > 0) shared.steps.release(turn - 1);
-    ++turn;
-  } while ((done += kStep) < depth);
-  hand_over();
+    if (k > 0) shared.operands.release(step - 1);
+    ++step;
+  } while ((k += kTileK) < k_size);
+  shared.ping_pong.end(consumer);
   ptx::wgmma_wait();
-  for (auto& band : sums.bands) ptx::pin(band);
-  shared.steps.release(turn - 1);
+  for (auto& fragment : acc.fragments) ptx::pin(fragment);
+  shared.operands.release(step - 1);
 }
 
-// Each warp sends its own slabs, in a ring, so that none waits for another.
-template <class T, GroupedForm kForm, int kSlabs>
-__device__ __forceinline__ void send(const WarpSums<T, kForm>& sums, const Job& job,
-                                     const CUtensorMap& map, bool adds, Slab (&slabs)[kSlabs],
-                                     uint32_t& sent) {
-  sums.for_each_slab(job, [&](const Job& part, const auto* groups) {
-    Slab& slab = slabs[sent++ % kSlabs];
-    if (lane() == 0) ptx::wait_for_store_sources<kSlabs - 1>();
+// Each warp has its own ring of epilogue buffers, so that none waits for another. `stores` counts
+// the warp's stores so far.
+template <class T, GroupedForm kForm, int kBuffers>
+__device__ __forceinline__ void store_by_tma(const TileAccumulator<T, kForm>& acc,
+                                             const WorkTile& tile, const CUtensorMap& map,
+                                             bool adds, EpilogueBuffer (&buffers)[kBuffers],
+                                             uint32_t& stores) {
+  acc.for_each_sub_tile(tile, [&](const WorkTile& part, const auto* groups) {
+    EpilogueBuffer& buffer = buffers[stores++ % kBuffers];
+    if (lane() == 0) cccl::cp_async_bulk_wait_group_read(cccl::n32_t<kBuffers - 1>());
     __syncwarp();
-    slab.fill(groups);
-    ptx::fence_async_proxy();
+    buffer.fill(groups);
+    cccl::fence_proxy_async(cccl::space_shared);
     __syncwarp();
     if (lane() != 0) return;
-    const uint32_t source = ptx::shared_address(&slab);
+    const uint32_t source = ptx::shared_address(&buffer);
     adds ? ptx::tma_reduce_add<kEviction>(map, source, part.col, part.row, part.group, 0)
          : ptx::tma_store<kEviction>(map, source, part.col, part.row, part.group, 0);
-    ptx::commit_stores();
+    cccl::cp_async_bulk_commit_group();
   });
 }
 
 template <class T, GroupedForm kForm>
-__device__ __forceinline__ void consume(Storage<T, kForm>& shared, const GroupedProduct& p,
+__device__ __forceinline__ void consume(Storage<T, kForm>& shared, const GroupedGemm& p,
                                         const Maps& maps, uint32_t own_warp) {
   const uint32_t consumer = own_warp / kWarpgroupWarps;
-  uint32_t sent = 0;
-  for (uint32_t jobs = consumer;; jobs += kConsumers) {
-    shared.jobs.wait(jobs);
-    const Assignment assignment = shared.assignments[consumer];
-    shared.jobs.release(jobs);
-    if (!assignment.job) break;
-    const Job job = assignment.job.from(own_warp % kWarpgroupWarps * kBandRows, 0);
-    WarpSums<T, kForm> sums;
+  uint32_t stores = 0;
+  for (uint32_t work_step = consumer;; work_step += kConsumers) {
+    shared.work.wait(work_step);
+    // The step's stage is `consumer`, which ptxas knows to be the same in the whole warp.
+    const WorkMetadata work = shared.work.metadata(consumer);
+    shared.work.release(work_step);
+    if (!work.tile) break;
+    const WorkTile tile = work.tile.from(own_warp % kWarpgroupWarps * kFragmentRows, 0);
+    TileAccumulator<T, kForm> acc;
 
-    // The job before must be through the ring: a parity cannot tell its turns from ours.
-    shared.has_multiplied[consumer ^ 1].wait((jobs - 1) / kConsumers % 2);
+    // Correctness needs this too: a wait on a parity cannot tell our steps from earlier ones, so
+    // the previous work tile must be through the pipeline first.
+    shared.ping_pong.begin(consumer, work_step);
     // Broadcast, so that the descriptors are worked out in uniform registers.
-    multiply(sums, shared, __shfl_sync(~0U, assignment.first_turn, 0),
-             __shfl_sync(~0U, job.depth, 0), shared.has_multiplied[consumer]);
+    main_loop(acc, shared, consumer, __shfl_sync(~0U, work.first_step, 0),
+              __shfl_sync(~0U, tile.k_size, 0));
 
-    sums.add_bias(p, job);
-    if (kForm == GroupedForm::Reduce && leaves_by_tma(p)) {
-      send(sums, job, maps.result, p.work.adds, shared.slabs[own_warp], sent);
+    acc.add_bias(p, tile);
+    if (kForm == GroupedForm::Reduce && stores_by_tma(p)) {
+      store_by_tma(acc, tile, maps.c, p.problem.adds, shared.buffers[own_warp], stores);
     } else {
-      sums.write(p, job, shared.slabs[own_warp][0]);
+      acc.store(p, tile, shared.buffers[own_warp][0]);
     }
   }
   // Shared memory must outlive the stores that read it.
-  if (lane() == 0) ptx::wait_for_store_sources();
+  if (lane() == 0) cccl::cp_async_bulk_wait_group_read(cccl::n32_t<0>());
 }
 
 template <class T, GroupedForm kForm>
 __global__ void __launch_bounds__(kSpecialisedThreads, 1)
-    grouped_wgmma(const GroupedProduct p, const __grid_constant__ Maps maps) {
+    grouped_wgmma(const GroupedGemm p, const __grid_constant__ Maps maps) {
 #if TORCH_EXT_HAS_WGMMA
-  auto& shared = shared_storage<Storage<T, kForm>>();
-  static_assert(sizeof(shared) <= kSharedBytes);
-  specialise<kProducerRegisters>(
-      shared, [&] { produce(shared, p.work, maps); },
-      [&](int warp) { consume(shared, p, maps, warp); });
+  static_assert(sizeof(Storage<T, kForm>) <= kSharedBytes);
+  specialise<Storage<T, kForm>, kProducerRegisters>(
+      [&](auto& shared) { produce(shared, p.problem, maps); },
+      [&](auto& shared, int warp) { consume(shared, p, maps, warp); });
 #else
   __trap();
 #endif
@@ -262,14 +260,14 @@ __global__ void __launch_bounds__(kSpecialisedThreads, 1)
 }  // namespace grouped
 
 template <>
-Status launch(const GroupedProductOn<MatrixUnit::Wgmma>& p, Stream stream) {
+Status launch(const GroupedGemmOn<MatrixUnit::Wgmma>& p, Stream stream) {
   using namespace grouped;
   Maps maps{};
   TORCH_EXT_RETURN_IF_ERROR(encode_maps(maps, p));
-  return dispatch_product(p, [&]<class T, GroupedForm kForm>() {
-    return launch_with_shared<Storage<T, kForm>>(
-        grouped_wgmma<T, kForm>, persistent_blocks(p, kCols, 1), kSpecialisedThreads, stream,
-        static_cast<const GroupedProduct&>(p), maps);
+  return dispatch_gemm(p, [&]<class T, GroupedForm kForm>() {
+    return launch_specialised<Storage<T, kForm>>(
+        grouped_wgmma<T, kForm>, max_work_tiles(p.problem, kTileN), p.multiprocessors, stream,
+        static_cast<const GroupedGemm&>(p), maps);
   });
 }
 

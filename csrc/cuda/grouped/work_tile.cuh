@@ -1,90 +1,89 @@
-// How the blocks of a grouped product share out the tiles of its result, and hold its operands.
+// What both kernels of the grouped GEMM share: the work tiles of C, their order, and the stages
+// that hold A and B.
 #pragma once
-
-#include <algorithm>
 
 #include "cuda/common/tensor_core_launch.cuh"
 #include "cuda/common/tile.cuh"
+#include "cuda/common/tile_scheduler.cuh"
 #include "params/grouped.h"
 
-#ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_STRIPS_AT_ONCE
-#define TORCH_EXT_TUNE_GROUPED_MATMUL_STRIPS_AT_ONCE 16  // sweep: 1 8
+#ifndef TORCH_EXT_TUNE_GROUPED_MATMUL_RASTER_M_TILES
+#define TORCH_EXT_TUNE_GROUPED_MATMUL_RASTER_M_TILES 16  // sweep: 1 8
 #endif
 
 namespace torch_ext::cuda::grouped {
 
-// The depth that one turn of a main loop multiplies.
-constexpr int kStep = 64;
-
-// An operand is transposed, as Tile means it, if depth runs down its rows.
-template <GroupedForm kForm>
-constexpr bool kTransposesLeft = kForm == GroupedForm::Reduce;
+// How much of K one pipeline step multiplies.
+constexpr int kTileK = 64;
 
 template <GroupedForm kForm>
-constexpr bool kTransposesRight = kForm != GroupedForm::MultiplyTransposed;
+constexpr Major kMajorA = kForm == GroupedForm::Reduce ? Major::MN : Major::K;
 
-template <class T, int kWidth, bool kTransposed>
-using OperandTile = std::conditional_t<kTransposed, Tile<T, kStep, kWidth>, Tile<T, kWidth, kStep>>;
+template <GroupedForm kForm>
+constexpr Major kMajorB = kForm == GroupedForm::MultiplyTransposed ? Major::K : Major::MN;
 
-// One step's operands for a tile of `kCols` columns.
-template <class T, GroupedForm kForm, int kCols>
+template <class T, int kMN, Major kMajor>
+using OperandTile =
+    std::conditional_t<kMajor == Major::K, Tile<T, kMN, kTileK>, Tile<T, kTileK, kMN>>;
+
+// One pipeline step's operands, for a work tile of kTileN columns.
+template <class T, GroupedForm kForm, int kTileN>
 struct Stage {
-  OperandTile<T, Strip::kMaxRows, kTransposesLeft<kForm>> left;
-  OperandTile<T, kCols, kTransposesRight<kForm>> right;
+  OperandTile<T, MTile::kMaxRows, kMajorA<kForm>> a;
+  OperandTile<T, kTileN, kMajorB<kForm>> b;
 };
 
-// A tile of the result. One that has no rows says that none are left.
-struct Job : Strip {
+// A tile of C. One with no rows, which is false, means that no work is left.
+struct WorkTile : MTile {
   int col, cols;
 
   __device__ explicit operator bool() const { return rows > 0; }
 
-  // What lies below and to the right of an element.
-  __device__ Job from(int first_row, int first_col) const {
-    return {{group, row + first_row, rows - first_row, depth_begin, depth},
+  // The part of the tile from its own (first_row, first_col) on.
+  __device__ WorkTile from(int first_row, int first_col) const {
+    return {{group, row + first_row, rows - first_row, k_begin, k_size},
             col + first_col,
             cols - first_col};
   }
 };
 
-// Tiles go down a few strips before they go across, so that those in progress at one time form a
-// square, and find each other's operands in L2.
-template <int kCols>
-__device__ __forceinline__ Job job_at(const GroupedWork& work, uint32_t index) {
-  constexpr uint32_t kStripsAtOnce = TORCH_EXT_TUNE_GROUPED_MATMUL_STRIPS_AT_ONCE;
-  const uint32_t strips = work.counters->strips, across = (work.cols + kCols - 1U) / kCols;
-  if (index >= strips * across) return {};
-  const uint32_t top = index / across / kStripsAtOnce * kStripsAtOnce;
-  const uint32_t height = min(strips - top, kStripsAtOnce), rest = index - top * across;
-  const int col = rest / height * kCols;
-  return {work.strips[top + rest % height], col, min(work.cols - col, kCols)};
+// The rasterisation: work tiles go down a few M tiles before they go across N. Those in progress at
+// one time then form a square, and find each other's operands in L2.
+template <int kTileN>
+__device__ __forceinline__ WorkTile work_tile_at(const GroupedProblem& problem, uint32_t index) {
+  constexpr uint32_t kRasterHeight = TORCH_EXT_TUNE_GROUPED_MATMUL_RASTER_M_TILES;
+  const uint32_t m_tiles = problem.counters->m_tiles, n_tiles = (problem.n + kTileN - 1U) / kTileN;
+  if (index >= m_tiles * n_tiles) return {};
+  const uint32_t top = index / n_tiles / kRasterHeight * kRasterHeight;
+  const uint32_t height = min(m_tiles - top, kRasterHeight), rest = index - top * n_tiles;
+  const int col = rest / height * kTileN;
+  return {problem.m_tiles[top + rest % height], col, min(problem.n - col, kTileN)};
 }
 
-template <int kCols>
-__device__ __forceinline__ Job first_job(const GroupedWork& work) {
-  return job_at<kCols>(work, blockIdx.x);
+template <int kTileN>
+__device__ __forceinline__ WorkTile first_work_tile(const GroupedProblem& problem) {
+  return work_tile_at<kTileN>(problem, TileScheduler::first());
 }
 
-// By one thread of a block. Whichever block is free takes the next tile, since their depths differ.
-template <int kCols>
-__device__ __forceinline__ Job take_job(const GroupedWork& work) {
-  return job_at<kCols>(work, gridDim.x + atomicAdd(&work.counters->tiles_taken, 1));
+// By one thread of the CTA. The schedule is dynamic, since work tiles differ in their K.
+template <int kTileN>
+__device__ __forceinline__ WorkTile claim_work_tile(const GroupedProblem& problem) {
+  return work_tile_at<kTileN>(problem, TileScheduler{&problem.counters->tiles_claimed}.claim());
 }
 
-// Blocks that stay until the tiles run out.
-inline int64_t persistent_blocks(const GroupedProduct& p, int tile_cols, int per_multiprocessor) {
-  return std::min<int64_t>(p.work.max_strips() * ceil_div(p.work.cols, tile_cols),
-                           p.multiprocessors * per_multiprocessor);
+// Only an upper bound, since the host does not read the ends.
+inline int64_t max_work_tiles(const GroupedProblem& problem, int tile_n) {
+  return problem.max_m_tiles() * ceil_div(problem.n, tile_n);
 }
 
 // Returns start.operator()<T, kForm>().
 template <class Start>
-Status dispatch_product(const GroupedProduct& p, Start start) {
+Status dispatch_gemm(const GroupedGemm& p, Start start) {
   return dispatch_16_bit(p.dtype, [&]<class T>() {
     using enum GroupedForm;
-    if (p.work.form == Reduce) return start.template operator()<T, Reduce>();
-    return p.work.form == Multiply ? start.template operator()<T, Multiply>()
-                                   : start.template operator()<T, MultiplyTransposed>();
+    if (p.problem.form == Reduce) return start.template operator()<T, Reduce>();
+    return p.problem.form == Multiply ? start.template operator()<T, Multiply>()
+                                      : start.template operator()<T, MultiplyTransposed>();
   });
 }
 

@@ -1,6 +1,8 @@
-// How the warps of a Hopper block wait for each other, and for asynchronous work.
+// Hopper's synchronisation within a CTA: mbarriers, named barriers and register reallocation.
+// CCCL 3.0 has neither of the last two.
 #pragma once
 
+#include "cuda/ptx/cccl.cuh"
 #include "cuda/ptx/shared.cuh"
 #include "cuda/ptx/spin.cuh"
 
@@ -9,31 +11,23 @@ namespace torch_ext::cuda::ptx {
 // Lives in shared memory. A phase ends once its arrivals, and the bytes expected, are all in.
 class Mbarrier {
  public:
-  __device__ uint32_t address() const { return shared_address(&state_); }
+  __device__ uint64_t* handle() { return &state_; }
 
-  __device__ void init(uint32_t arrivals) {
-    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;"
-                 :
-                 : "r"(address()), "r"(arrivals)
-                 : "memory");
-  }
+  __device__ void init(uint32_t arrivals) { cccl::mbarrier_init(&state_, arrivals); }
 
-  __device__ void arrive() {
-    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" : : "r"(address()) : "memory");
-  }
+  __device__ void arrive() { cccl::mbarrier_arrive(&state_); }
 
   __device__ void arrive_and_expect(uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
-                 :
-                 : "r"(address()), "r"(bytes)
-                 : "memory");
+    cccl::mbarrier_arrive_expect_tx(cccl::sem_release, cccl::scope_cta, cccl::space_shared, &state_,
+                                    bytes);
   }
 
-  // Waits for the end of the latest phase with this parity. Before the first, 1 has ended.
+  // Waits for the end of the latest phase with this parity. A new barrier counts as having ended
+  // a phase of parity 1.
   __device__ void wait(uint32_t parity) const {
     asm volatile(TORCH_EXT_SPIN("mbarrier.try_wait.parity.shared::cta.b64 is_done, [%0], %1;\n")
                  :
-                 : "r"(address()), "r"(parity)
+                 : "r"(shared_address(&state_)), "r"(parity)
                  : "memory");
   }
 
@@ -41,17 +35,12 @@ class Mbarrier {
   uint64_t state_;
 };
 
-// Orders this thread's accesses to shared memory before those of TMA and wgmma that follow.
-__device__ __forceinline__ void fence_async_proxy() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// A barrier for some of a block's warps. Barrier 0 belongs to __syncthreads.
+// A named barrier, for some of a CTA's warps. Barrier 0 belongs to __syncthreads.
 __device__ __forceinline__ void sync_threads(uint32_t barrier, uint32_t threads) {
   asm volatile("bar.sync %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }
 
-// Counts towards such a barrier without waiting for it.
+// Counts towards a named barrier without waiting for it.
 __device__ __forceinline__ void arrive_threads(uint32_t barrier, uint32_t threads) {
   asm volatile("bar.arrive %0, %1;" : : "r"(barrier), "r"(threads) : "memory");
 }

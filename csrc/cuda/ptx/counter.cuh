@@ -1,4 +1,7 @@
-// A counter in global memory, through which blocks order their other accesses.
+// A counter in global memory, through which CTAs order their other accesses.
+//
+// Not cuda::atomic_ref: that takes a generic address and returns a value, so it compiles to ATOM
+// and LD where these are REDG and LDG.
 #pragma once
 
 #include <cstdint>

@@ -1,4 +1,7 @@
 // Global memory: guarded loads, and atomic additions that return nothing.
+//
+// CCCL has no predicated load. cuda::atomic_ref<float> has no vector form, and compiles to a
+// generic ATOM with a compare-and-swap fallback, where these additions are one REDG.
 #pragma once
 
 #include <cstdint>

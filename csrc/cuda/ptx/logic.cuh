@@ -5,8 +5,8 @@
 
 namespace torch_ext::cuda::ptx {
 
-// The lane, read anew. What follows from it is computed here, and not kept in registers through a
-// loop.
+// The lane index, from a volatile read. The compiler cannot hoist what depends on it out of a loop,
+// where that would occupy registers. CCCL's get_sreg_laneid is not volatile.
 __device__ __forceinline__ int fresh_lane() {
   uint32_t lane;
   asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));

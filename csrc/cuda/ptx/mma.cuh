@@ -1,4 +1,4 @@
-// A warp's matrix product, for sm_80 and later. With g = lane / 4 and t = lane % 4:
+// A warp's matrix multiply-add, for sm_80 and later. With g = lane / 4 and t = lane % 4:
 //
 //   accumulator[i]  row g + 8 (i / 2), column 2t + i % 2
 //   a[i]            row g + 8 (i % 2), k = 2t + 8 (i / 2) and the next

@@ -1,4 +1,5 @@
 // Shared memory by its 32-bit address: matrix loads and stores, and Ampere's asynchronous copies.
+// CCCL 3.0 has no ldmatrix, stmatrix or plain cp.async.
 #pragma once
 
 #include <cstdint>

@@ -4,6 +4,10 @@
 // In a build with TORCH_EXT_TRAP_HANGS it traps after 13 to 17 seconds, so that one bad kernel does
 // not use up a test run. Other builds have no limit: a debugger, or another process on the GPU, can
 // hold up a correct kernel for any time.
+//
+// The loop is PTX so that nvcc sees no branch. As a C++ loop around CCCL's
+// mbarrier_try_wait_parity, it costs attention backward 128 register moves at a head dimension of
+// 128.
 #pragma once
 
 #ifdef TORCH_EXT_TRAP_HANGS

@@ -1,4 +1,5 @@
-// Hopper's bulk copies, each started by one thread. Coordinates go innermost first.
+// TMA copies between global and shared memory, each started by one thread. Coordinates go innermost
+// first. The stores are not CCCL's, which take no L2 cache hint.
 #pragma once
 
 #include <cuda.h>
@@ -7,25 +8,11 @@
 
 namespace torch_ext::cuda::ptx {
 
-// Loads a box, with zeros out of bounds. The barrier is told of all of its bytes.
-__device__ __forceinline__ void tma_load(uint32_t target, const CUtensorMap& map, Mbarrier& barrier,
+// Loads a box, with zeros out of bounds. All of the box's bytes count towards the barrier.
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, Mbarrier& barrier,
                                          int i0, int i1, int i2, int i3) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
-      "[%0], [%1, {%3, %4, %5, %6}], [%2];"
-      :
-      : "r"(target), "l"(&map), "r"(barrier.address()), "r"(i0), "r"(i1), "r"(i2), "r"(i3)
-      : "memory");
-}
-
-// Both addresses and the size are multiples of 16.
-__device__ __forceinline__ void load_bytes(uint32_t target, const void* source, uint32_t bytes,
-                                           Mbarrier& barrier) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-      :
-      : "r"(target), "l"(__cvta_generic_to_global(source)), "r"(bytes), "r"(barrier.address())
-      : "memory");
+  cccl::cp_async_bulk_tensor(cccl::space_cluster, cccl::space_global, target, &map,
+                             {i0, i1, i2, i3}, barrier.handle());
 }
 
 // How soon L2 gives up the lines that a copy touches.
@@ -64,17 +51,6 @@ __device__ __forceinline__ void tma_reduce_add(const CUtensorMap& map, uint32_t 
       :
       : "l"(&map), "r"(source), "r"(i0), "r"(i1), "r"(i2), "r"(i3), "l"(cache_policy<kEviction>())
       : "memory");
-}
-
-__device__ __forceinline__ void commit_stores() {
-  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
-}
-
-// Waits until all of this thread's groups of stores but the latest `kPending` have read their
-// sources.
-template <int kPending = 0>
-__device__ __forceinline__ void wait_for_store_sources() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" : : "n"(kPending) : "memory");
 }
 
 }  // namespace torch_ext::cuda::ptx

@@ -1,4 +1,4 @@
-// A warpgroup's asynchronous matrix product, for sm_90a. Warp w holds rows 16w to 16w + 15 of the
+// A warpgroup's asynchronous GEMM, for sm_90a. Warp w holds rows 16w to 16w + 15 of the
 // accumulator, and of an A in registers, laid out as for mma.sync.
 #pragma once
 
@@ -62,7 +62,7 @@ __device__ __forceinline__ void wgmma(float (&d)[kGroups][4], SharedOperand<kTra
 #undef TORCH_EXT_OPERANDS
 }
 
-// The same with A in registers, which must not change until the product has been waited for.
+// The same with A in registers, which must not change until the wgmma has been waited for.
 template <class T, int kGroups, bool kTransposeB>
 __device__ __forceinline__ void wgmma(float (&d)[kGroups][4], const uint32_t (&a)[4],
                                       SharedOperand<kTransposeB> b, bool adds) {
@@ -79,7 +79,7 @@ __device__ __forceinline__ void wgmma(float (&d)[kGroups][4], const uint32_t (&a
 #undef TORCH_EXT_OPERANDS
 }
 
-// Comes between ordinary instructions and the products that use their registers.
+// Comes between ordinary instructions and the wgmma that use their registers.
 __device__ __forceinline__ void wgmma_fence() {
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 }
@@ -88,7 +88,7 @@ __device__ __forceinline__ void wgmma_commit() {
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Waits for all groups of products but the latest `kPending`.
+// Waits for all commit groups of wgmma but the latest `kPending`.
 template <int kPending = 0>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" : : "n"(kPending) : "memory");

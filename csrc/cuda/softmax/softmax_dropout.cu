@@ -1,8 +1,8 @@
 // Masked softmax with dropout, forward and backward.
 //
 // A row group holds its row in registers. Forward reads the scores and writes the result. Backward
-// finds P again from the scores and two numbers per row, and the mask from the seed, so a step
-// moves 5 elements per score. What a causal mask hides is not read.
+// recomputes P from the scores and the row's LSE, and the dropout from the seed, so both passes
+// together move 5 elements per score. What the window hides is not read.
 #include "params/softmax.h"
 
 #include "cuda/common/dropout.cuh"
@@ -11,9 +11,10 @@
 
 namespace torch_ext::cuda {
 
-// Which of a thread's elements are other than zero, as bits.
+// A bit for each of a thread's bytes of a mask, set where the byte is not zero.
 template <class Group>
-__device__ __forceinline__ uint32_t truths(const ConstRows& rows, const Group& group, Span chunk) {
+__device__ __forceinline__ uint32_t load_mask_bits(const ConstRows& rows, const Group& group,
+                                                   Span chunk) {
   Pack<uint8_t> bytes[Group::kPacks];
   group.load(rows, chunk, bytes);
   return nonzero_bits(bytes);
@@ -22,9 +23,11 @@ __device__ __forceinline__ uint32_t truths(const ConstRows& rows, const Group& g
 template <class Group>
 __device__ __forceinline__ Kept draw(const Dropout& dropout, const Group& group, Span chunk) {
   if (dropout.seed == nullptr) {
-    return {dropout.stored ? truths(dropout.stored, group, chunk) : Kept::kAll, dropout.keep_scale};
+    return {dropout.stored ? load_mask_bits(dropout.stored, group, chunk) : Kept::kAll,
+            dropout.keep_scale};
   }
-  // Eight threads that interleave each draw for neighbouring columns, and then transpose.
+  // Where threads interleave, eight of them each draw for 8 neighbouring columns, and then
+  // transpose the bits.
   const int col = group.col(0) + (Group::kInterleaved ? threadIdx.x % kPack * (kPack - 1) : 0);
   uint32_t bits =
       draw_packs<Group::kPacks>(dropout, group.row, chunk.first + col, group.col(1) - group.col(0));
@@ -58,16 +61,16 @@ class ChunkLogits {
   __device__ __forceinline__ void load(Chunk& logits) const {
     Pack<S> scores[kPacks];
     load_visible(logits_.scores, scores);
-    uint32_t hidden = hidden_without_floats();  // while the scores are on their way
+    uint32_t hidden = hidden_by_window_or_bytes();  // overlaps the loads of the scores
 
-    // Unfused, so that both passes find the same bits beside a huge mask.
-    const auto scale = static_cast<W>(logits_.scale);
+    // Not an FMA, so that both passes round alike when a huge mask is added.
+    const auto scale = static_cast<W>(logits_.modifiers.scale);
     group_.for_each_pack([&](int pack, int) {
       logits[pack] = generate([&](int i) { return unfused_product(scores[pack][i], scale); });
     });
 #pragma unroll 1
     for (int mask = 0; mask < logits_.mask_count; ++mask) {
-      const ConstRows& values = logits_.masks[mask].values;
+      const ConstRows& values = logits_.modifiers.masks[mask].values;
       if (values.dtype == Dtype::Byte) continue;
       hidden |= sizeof(T) == 2 && values.dtype != Dtype::Float32 ? add<T>(values, logits)
                                                                  : add<W>(values, logits);
@@ -86,27 +89,28 @@ class ChunkLogits {
   }
 
  private:
-  // One word tells which of a thread's elements are hidden.
+  // An element's bit in the word that says which of a thread's elements are hidden.
   __device__ static uint32_t bit(int pack, int i) {
     static_assert(kPacks * kPack <= 32);
     return 1U << (pack * kPack + i);
   }
 
-  __device__ __forceinline__ uint32_t hidden_without_floats() const {
+  // The bits of the elements that the window or a mask of bytes hides.
+  __device__ __forceinline__ uint32_t hidden_by_window_or_bytes() const {
     uint32_t hidden = 0;
     group_.for_each_pack([&](int pack, int col) {
       hidden |= (0xFFU << Group::elements_before(visible_, col) & 0xFF) * bit(pack, 0);
     });
 #pragma unroll 1
     for (int index = 0; index < logits_.mask_count; ++index) {
-      const ScoreMask& mask = logits_.masks[index];
+      const ScoreMask& mask = logits_.modifiers.masks[index];
       if (mask.values.dtype != Dtype::Byte) continue;
-      hidden |= truths(mask.values, group_, visible_packs_) ^ (mask.hides ? 0 : ~0U);
+      hidden |= load_mask_bits(mask.values, group_, visible_packs_) ^ (mask.hides ? 0 : ~0U);
     }
     return hidden;
   }
 
-  // Returns what the mask hides.
+  // Adds a mask of floats. Returns the bits of the elements that it hides.
   template <class U>
   __device__ __forceinline__ uint32_t add(const ConstRows& mask, Chunk& logits) const {
     const auto source = group_.template part_of<U>(mask, visible_packs_);
@@ -128,7 +132,7 @@ class ChunkLogits {
   Span visible_packs_;
 };
 
-// Finds a row's maximum and its sum, which is rescaled when a later chunk raises the maximum.
+// An online softmax over a row's chunks: the sum is rescaled when a chunk raises the maximum.
 // Leaves exp(logit - shift) of the last chunk in `weights`.
 template <class S, class T, class Group, class W = opmath_t<T>>
 __device__ __forceinline__ SoftmaxStats<W> find_stats(const Logits& row_logits, const Group& group,
@@ -258,7 +262,7 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void softmax_dropout_backward(
   });
   dot = group.sum(dot) * inverse_sum;
 
-  const auto scale = static_cast<W>(params.logits.scale);
+  const auto scale = static_cast<W>(params.logits.modifiers.scale);
   group.for_each_chunk([&](Span chunk) {
     if (group.is_long()) load(chunk, false);
     const auto grad = [&](int pack, int i) { return weighted[pack][i] - p[pack][i] * dot; };
@@ -280,14 +284,14 @@ Status choose_kernel(const Params& params, Dtype scores, Dtype probabilities, St
                      const Operands&... others) {
   const Logits& logits = params.logits;
   return dispatch(probabilities, [&]<class T> {
-    // In a row group for any row, a thread has the registers for only half as many 16-bit scores.
+    // With RowKind::Any, a thread has the registers for only half as many 16-bit scores.
     using AnyGroup = RowGroup<kPacksPerThread<opmath_t<T>>, RowKind::Any>;
     if constexpr (sizeof(T) == 2) {
       const auto starts = [&]<RowKind kKind> {
         using ShortGroup = RowGroup<kPacksPerThread<T>, kKind>;
         const bool takes =
-            ShortGroup::takes(params.cols, logits.scores, logits.masks[0].values,
-                              logits.masks[1].values, params.dropout.stored, others...);
+            ShortGroup::takes(params.cols, logits.scores, logits.modifiers.masks[0].values,
+                              logits.modifiers.masks[1].values, params.dropout.stored, others...);
         if (takes) start.template operator()<T, T, ShortGroup>();
         return takes;
       };

@@ -1,12 +1,12 @@
-// scaled_dot_product_attention, and the choice of a path for every attention.
+// scaled_dot_product_attention, and the choice between the fused kernels and the general path.
 #include "ops/attention/core.h"
 #include "ops/common/registry.h"
 
 namespace torch_ext {
 namespace {
 
-// A dense [batch, heads, length, size] tensor whose heads lie side by side if those of `like` do:
-// then merging them again costs the caller no copy.
+// A dense [batch, heads, length, size] tensor that lies in memory as [batch, length, heads, size]
+// if `like` does. Merging the heads again then costs the caller no copy.
 Tensor empty_heads(const Call& call, const Tensor& like, const SymInt& size) {
   const Sizes sizes = like.sym_sizes();
   if (!(like.sym_stride(1) < like.sym_stride(2)))
@@ -41,20 +41,23 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
                "attn_mask must be bool, float32 or the type of query, ", Spelled{call.type},
                ", but is ", Spelled{type});
     check_mask_sizes(call, "attn_mask", *attn_mask, {q[0], q[1], q[2], k[2]});
-    softmax.masks.push_back({*attn_mask, /*hides=*/false});
+    softmax.modifiers.masks.push_back({*attn_mask, /*hides=*/false});
   }
   if (padding_mask) {
     check_mask_type(call, "key_padding_mask", *padding_mask);
     call.check_sizes("key_padding_mask", *padding_mask, {q[0], k[2]}, "batch, keys");
-    softmax.masks.push_back({padding_mask->unsqueeze(1).unsqueeze(1)});
+    softmax.modifiers.masks.push_back({padding_mask->unsqueeze(1).unsqueeze(1)});
   }
   if (call.is_meta()) return attention;
-  softmax.scale = scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(3))));
-  if (causal != 0) softmax.causal_diagonal = causal == 1 ? 0 : key.size(2) - query.size(2);
+  softmax.modifiers.scale = scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(3))));
+  if (causal != 0) {
+    softmax.window = causal == 1 ? Window<int64_t>::causal_upper_left()
+                                 : Window<int64_t>::causal_lower_right(query.size(2), key.size(2));
+  }
   return attention;
 }
 
-// The output, the statistics, and the remainder. That is an empty vector unless it is of use.
+// The output, the statistics, and the remainder. The last is empty unless backward can use it.
 std::tuple<Tensor, Tensor, Tensor> attention_forward(
     const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
     const OptionalTensor& padding_mask, const OptionalTensor& dropout_seed, double p,
@@ -108,7 +111,7 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
     if (!wants_mask_grad[i]) continue;
     call.check(masks[i]->has_value(), "a mask that is absent cannot have a gradient");
     gradients.masks[slots[i]] =
-        call.empty(attention.softmax.masks[slots[i]].values.sym_sizes(), call.opmath);
+        call.empty(attention.softmax.modifiers.masks[slots[i]].values.sym_sizes(), call.opmath);
   }
   if (!call.is_meta()) attend_backward(call, attention, grad_out, gradients);
 

@@ -153,12 +153,12 @@ std::array<Tensor, 3> AttentionBlock::split(const Tensor& projected,
 
 Attention AttentionBlock::attention(const BlockState& state) const {
   const auto [query, key, value] = split(state.projected, state.projected_memory);
-  Softmax softmax{
-      .scale = options_.scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(3)))),
-      .dropout = options_.dropout.use(0)};
+  Softmax softmax{.modifiers = {.scale = options_.scale.value_or(
+                                    1 / std::sqrt(std::max<int64_t>(1, query.size(3))))},
+                  .dropout = options_.dropout.use(0)};
   softmax.dropout.stored = state.stored.keep;
-  if (options_.is_causal) softmax.causal_diagonal = 0;
-  for (const auto& [input, values] : masks_) softmax.masks.push_back({values});
+  if (options_.is_causal) softmax.window = Window<int64_t>::causal_upper_left();
+  for (const auto& [input, values] : masks_) softmax.modifiers.masks.push_back({values});
   return {query,       key,          value,          softmax, heads_of(state.context, 0, 1),
           state.stats, state.stored, state.remainder};
 }

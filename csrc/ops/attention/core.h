@@ -3,15 +3,16 @@
 #pragma once
 
 #include "ops/softmax/softmax_dropout.h"
+#include "params/sequences.h"
 
 namespace torch_ext {
 
 struct Attention {
   Tensor query;
-  Tensor key, value;  // may have fewer heads, each serving a run of the query's
+  Tensor key, value;  // may have fewer heads, as in grouped-query attention
   Softmax softmax;    // its masks have 4 dimensions
   Tensor out;
-  Tensor stats;  // opmath, dense, [batch, heads, queries, 2]: all that backward needs of the scores
+  Tensor stats;  // opmath, dense, [batch, heads, queries, 2]: the LSE, as SoftmaxStats
 
   // Apex's full tensors, [batch, heads, queries, keys]. Forward fills those that are defined. Given
   // the first two, backward needs neither `out` nor `stats`.
@@ -22,6 +23,15 @@ struct Attention {
   // Optional; dense bytes with the shape of `out`, which hold its next bits after rounding. Only
   // the fused backward reads `out`, and it needs these too.
   Tensor remainder;
+
+  template <class Index = int64_t>
+  Sequences<Index> queries() const {
+    return Sequences<Index>(query.size(2));
+  }
+  template <class Index = int64_t>
+  Sequences<Index> keys() const {
+    return Sequences<Index>(key.size(2));
+  }
 };
 
 // Whether a backward pass on a GPU could be fused, and so forward should keep a remainder.
@@ -52,7 +62,8 @@ void attend_fused(Call& call, const Attention& attention);
 void attend_fused_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                            const AttentionGradients& gradients);
 
-// GEMMs and the softmax row kernel, on a block of queries at a time. It takes everything.
+// The general path, which takes every call: GEMMs and the softmax row kernel, on a block of queries
+// at a time.
 void attend_in_blocks(Call& call, const Attention& attention);
 void attend_in_blocks_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                                const AttentionGradients& gradients);

@@ -11,18 +11,18 @@
 namespace torch_ext {
 namespace {
 
-constexpr int kPatch = MaskSurvey::kPatch;
+constexpr int kBlockSize = BlockMask::kBlockSize;
 
-// Each share costs an fp32 copy of grad_query.
-constexpr int64_t kMaxShares = 16;
+// Each split of the keys costs an fp32 partial of dQ.
+constexpr int64_t kMaxSplits = 16;
 
-Heads describe(const Tensor& tensor) {
+HeadTensor describe(const Tensor& tensor) {
   if (!tensor.defined()) return {};
   return {const_cast<void*>(tensor.const_data_ptr()), tensor.stride(0), tensor.stride(1),
           tensor.stride(2), static_cast<int>(tensor.size(3))};
 }
 
-// With one element in each dimension that repeats.
+// Narrows each dimension of stride 0 to one element.
 Tensor without_repeats(Tensor tensor) {
   for (int64_t dim = 0; dim < tensor.dim(); ++dim) {
     if (tensor.stride(dim) == 0) tensor = tensor.narrow(dim, 0, 1);
@@ -30,7 +30,7 @@ Tensor without_repeats(Tensor tensor) {
   return tensor;
 }
 
-// One pass. It owns the masks and the scratch that its problem points to.
+// Builds the AttentionProblem of one pass, and owns the masks and scratch memory that it points to.
 class Pass {
  public:
   Pass(Call& call, const Attention& attention) : call_(call) {
@@ -44,26 +44,28 @@ class Pass {
                .batch = size(attention.query, 0),
                .heads = size(attention.query, 1),
                .key_heads = size(attention.key, 1),
-               .queries = size(attention.query, 2),
-               .keys = size(attention.key, 2),
+               .group_size = size(attention.query, 1) / size(attention.key, 1),
+               .queries = attention.queries<int>(),
+               .keys = attention.keys<int>(),
                .query = read(attention.query),
                .key = read(attention.key),
                .value = read(attention.value),
                .stats = const_cast<float*>(attention.stats.const_data_ptr<float>()),
-               .scale = static_cast<float>(softmax.scale),
-               .diagonal =
-                   static_cast<int>(softmax.causal_diagonal.value_or(AttentionProblem::kNotCausal)),
-               .dropout = softmax.dropout.describe(call)};
-    for (const Mask& mask : softmax.masks) add_mask(mask);
-    for (MaskSurvey* survey : {&problem.key_survey, &problem.full_survey}) {
-      survey->findings = scratch<uint8_t>(survey->patches());
+               .window = softmax.window.as<int>(),
+               .dropout = softmax.dropout.describe(call),
+               .modifiers = softmax.modifiers.without_masks<decltype(problem.modifiers)>()};
+    AttentionMasks& masks = problem.modifiers.masks;
+    for (const Mask& mask : softmax.modifiers.masks) add_mask(masks, mask);
+    for (BlockMask* block_mask : {&masks.key_block_mask, &masks.full_block_mask}) {
+      block_mask->flags = scratch<uint8_t>(block_mask->blocks());
     }
-    problem.key_bias = scratch<float>(int64_t{problem.key_survey.patches()} * kPatch);
-    const bool is_masked = !softmax.masks.empty() || softmax.causal_diagonal;
-    problem.items_taken = scratch<uint32_t>(is_masked && problem.unit == MatrixUnit::Wgmma ? 1 : 0);
+    masks.key_bias = scratch<float>(int64_t{masks.key_block_mask.blocks()} * kBlockSize);
+    const bool is_uneven = !softmax.modifiers.masks.empty() || softmax.window.is_bounded();
+    if (is_uneven && problem.unit == MatrixUnit::Wgmma)
+      problem.tiles_claimed = scratch<uint32_t>(1);
   }
 
-  Heads read(const Tensor& tensor) {
+  HeadTensor read(const Tensor& tensor) {
     return describe(has_aligned_rows(tensor) ? tensor : call_.dense(tensor, call_.type));
   }
 
@@ -80,16 +82,15 @@ class Pass {
   Tensor keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
 
   // Of an op's two masks, one is always a key mask.
-  void add_mask(const Mask& mask) {
+  void add_mask(AttentionMasks& masks, const Mask& mask) {
     Tensor values = without_repeats(mask.values).resolve_neg();
     const bool is_full = values.size(2) > 1, repeats_key = values.size(3) == 1;
-    if (is_full && repeats_key)
-      values = values.expand({-1, -1, -1, AttentionProblem::kMaxTileKeys});
+    if (is_full && repeats_key) values = values.expand({-1, -1, -1, kMaxTileKeys});
     const bool is_readable =
         values.stride(3) == 1 && values.stride(2) < AttentionProblem::kMaxLength;
     if (is_full && !is_readable) values = values.contiguous();
     const auto stride = [&](int dim) { return values.size(dim) > 1 ? values.stride(dim) : 0; };
-    (is_full ? problem.full_mask : problem.key_masks[key_masks_++]) = {
+    (is_full ? masks.full_mask : masks.key_masks[key_masks_++]) = {
         keep(values).const_data_ptr(),
         kernel_type(values.scalar_type()),
         mask.hides,
@@ -98,11 +99,12 @@ class Pass {
         stride(2),
         repeats_key ? 0 : stride(3)};
 
-    MaskSurvey& survey = is_full ? problem.full_survey : problem.key_survey;
-    survey.batch = std::max<int>(survey.batch, values.size(0));
-    survey.heads = std::max<int>(survey.heads, values.size(1));
-    survey.query_patches = ceil_div(values.size(2), kPatch);
-    survey.key_patches = 2 * ceil_div(problem.keys, 2 * kPatch);
+    BlockMask& block_mask = is_full ? masks.full_block_mask : masks.key_block_mask;
+    block_mask.batch = std::max<int>(block_mask.batch, values.size(0));
+    block_mask.heads = std::max<int>(block_mask.heads, values.size(1));
+    block_mask.query_blocks = ceil_div(values.size(2), kBlockSize);
+    block_mask.key_blocks =
+        ceil_div(problem.keys.max_length(), kMaxTileKeys) * (kMaxTileKeys / kBlockSize);
   }
 
   Call& call_;
@@ -111,20 +113,21 @@ class Pass {
 };
 
 bool is_fused_size(const SymInt& size) {
-  return size % 8 == 0 && size <= AttentionProblem::kMaxHeadSize;
+  return size % 8 == 0 && size <= kMaxHeadDim;
 }
 
-// The kernels count blocks, and the patches of a mask, in 32 bits.
+// The kernels count work tiles and mask blocks in 32 bits.
 bool fits_32_bits(const Attention& attention) {
   const auto sizes = attention.query.sizes();
-  const int64_t queries = sizes[2], keys = attention.key.size(2);
+  const int64_t queries = attention.queries().max_length(), keys = attention.keys().max_length();
   if (std::max(queries, keys) >= AttentionProblem::kMaxLength) return false;
-  const double query_patches = ceil_div(queries, kPatch), key_patches = ceil_div(keys, kPatch) + 1;
-  double most = static_cast<double>(sizes[0] * sizes[1]) * std::max(query_patches, key_patches);
-  for (const Mask& mask : attention.softmax.masks) {
+  const double query_blocks = ceil_div(queries, kBlockSize),
+               key_blocks = ceil_div(keys, kBlockSize) + 1;
+  double most = static_cast<double>(sizes[0] * sizes[1]) * std::max(query_blocks, key_blocks);
+  for (const Mask& mask : attention.softmax.modifiers.masks) {
     if (mask.values.size(2) == 1) continue;
-    most += static_cast<double>(mask.values.size(0) * mask.values.size(1)) * query_patches *
-            key_patches;
+    most +=
+        static_cast<double>(mask.values.size(0) * mask.values.size(1)) * query_blocks * key_blocks;
   }
   return most < std::numeric_limits<int>::max() / 2;
 }
@@ -137,6 +140,7 @@ bool has_remainder(ScalarType type, const SymInt& head_size, const SymInt& value
 
 const char* fused_size_unsupported_reason(int64_t head_size, int64_t value_size) {
   if (is_fused_size(head_size) && is_fused_size(value_size)) return nullptr;
+  static_assert(kMaxHeadDim == 128, "the message names it");
   return "the fused kernels need head sizes that are multiples of 8, up to 128";
 }
 
@@ -149,8 +153,8 @@ const char* fused_unsupported_reason(const Call& call, const Attention& attentio
           fused_size_unsupported_reason(attention.query.size(3), attention.value.size(3))) {
     return reason;
   }
-  // They scale a row's largest score, not each score, before they compare.
-  if (const auto scale = static_cast<float>(attention.softmax.scale);
+  // The kernels take a row's maximum before they scale, which a negative scale would turn around.
+  if (const auto scale = static_cast<float>(attention.softmax.modifiers.scale);
       !std::isnormal(scale) || scale < 0) {
     return "the fused kernels need a positive scale";
   }
@@ -189,22 +193,23 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
       .grad_query = {describe(gradients.query), describe(gradients.row_sums[0])},
       .grad_key = {describe(gradients.key), describe(gradients.row_sums[1])},
       .grad_value = {describe(gradients.value), describe(gradients.row_sums[2])},
-      .query_tiles = static_cast<int>(ceil_div(problem.queries, QueryTerms::kQueries))};
+      .query_tiles =
+          static_cast<int>(ceil_div(problem.queries.max_length(), kBackwardTileQueries))};
   for (const Tensor& grad : gradients.masks) {
     if (!grad.defined()) continue;
-    params.grad_mask = describe(
-        grad.zero_().expand({problem.batch, problem.heads, problem.queries, problem.keys}));
+    params.grad_mask = describe(grad.zero_().expand(
+        {problem.batch, problem.heads, problem.queries.rows(), problem.keys.rows()}));
   }
   if (at::globalContext().deterministicAlgorithms()) {
     const int64_t to_fill_gpu =
         ceil_div(problem.multiprocessors, problem.batch * problem.key_heads);
-    params.shares =
-        std::min({to_fill_gpu, kMaxShares, ceil_div(problem.keys, AttentionProblem::kMaxTileKeys)});
+    params.splits =
+        std::min({to_fill_gpu, kMaxSplits, ceil_div(problem.keys.max_length(), kMaxTileKeys)});
   }
   const int64_t tiles = int64_t{problem.batch} * problem.heads * params.query_tiles;
   params.terms = pass.scratch<QueryTerms>(tiles);
-  params.query_sums = pass.scratch<float>(std::max(params.shares, 1) * tiles *
-                                          QueryTerms::kQueries * problem.tile_size());
+  params.grad_query_accum = pass.scratch<float>(params.partials() * tiles * kBackwardTileQueries *
+                                                problem.tile_head_dim());
   call.log(c10::str(name_of(problem.unit), ", backward"));
   launch_on_gpu(call, params);
 }

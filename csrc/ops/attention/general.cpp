@@ -11,10 +11,10 @@
 namespace torch_ext {
 namespace {
 
-// The scores in a block: what the cache of one CPU core holds, and what hides a GPU's launches.
+// The scores in a block: as many as one CPU core's cache holds, or enough to hide a GPU's launches.
 constexpr int64_t kCoreBlockScores = 1 << 16, kDeviceBlockScores = 1 << 26;
 
-// Fewer rows than this would spend their time reading the keys.
+// A block with fewer rows would be bound by reading K and V.
 constexpr int64_t kMinBlockRows = 128;
 
 struct Range {
@@ -23,19 +23,26 @@ struct Range {
   int64_t end() const { return first + count; }
 };
 
-// Whole batch items, or whole key heads of one, or some queries of one head. So its rows are
-// consecutive in the whole problem, which is how dropout counts them.
+// The queries that one pair of GEMMs serves: whole batch items, or whole key heads of one item, or
+// some queries of one head. So its rows are consecutive in the whole problem, as dropout needs.
+// Batch items share a block only if their sequences are alike.
 class Block {
  public:
-  Block(const Attention& attention, Range batch, Range heads, Range queries, int64_t keys)
-      : attention_(attention), batch_(batch), heads_(heads), queries_(queries), keys_(keys) {
+  // The masks hide all keys but the first `unmasked_keys`.
+  Block(const Attention& attention, Range items, Range heads, Range queries, int64_t unmasked_keys)
+      : attention_(attention),
+        items_(items),
+        heads_(heads),
+        queries_(queries),
+        query_sequence_(attention.queries()[items.first]),
+        key_sequence_(attention.keys()[items.first]) {
     const int64_t group = attention.query.size(1) / attention.key.size(1);
     key_heads_ = {heads.first / group, ceil_div(heads.count, group)};
     starts_keys_ = heads.first % group == 0 && queries.first == 0;
-    ends_keys_ = heads.end() % group == 0 && queries.end() == attention.query.size(2);
-    if (const auto diagonal = attention.softmax.causal_diagonal) {
-      keys_ = std::clamp<int64_t>(queries.end() + *diagonal, 0, keys_);
-    }
+    ends_keys_ = heads.end() % group == 0 && queries.end() == query_sequence_.length;
+    const KeyRange<int64_t> keys =
+        attention.softmax.window.keys_of_any(queries.first, queries.end() - 1, unmasked_keys);
+    keys_ = {keys.first, keys.size()};
   }
 
   // Whether this is the first, or the last, of the blocks that attend to its keys.
@@ -43,29 +50,39 @@ class Block {
   bool ends_keys() const { return ends_keys_; }
 
   // The block's part of a tensor that is laid out by query, by key, or as the scores.
-  Tensor of_queries(const Tensor& tensor) const { return cut(tensor, {batch_, heads_, queries_}); }
-  Tensor of_all_keys(const Tensor& tensor) const { return cut(tensor, {batch_, key_heads_}); }
-  Tensor visible(const Tensor& by_key) const { return by_key.narrow(-2, 0, keys_); }
-  Tensor of_scores(const Tensor& tensor) const {
-    return cut(tensor, {batch_, heads_, queries_, {0, keys_}});
+  Tensor of_queries(const Tensor& tensor) const {
+    return cut(tensor, {{query_sequence_.batch, items_.count},
+                        heads_,
+                        {query_sequence_.offset + queries_.first, queries_.count}});
   }
+  Tensor of_all_keys(const Tensor& tensor) const {
+    return cut(tensor, {{key_sequence_.batch, items_.count},
+                        key_heads_,
+                        {key_sequence_.offset, key_sequence_.length}});
+  }
+  Tensor of_scores(const Tensor& tensor) const {
+    return cut(tensor, {items_, heads_, queries_, keys_});
+  }
+
+  // From a result of of_all_keys, the keys that some query of the block may see.
+  Tensor visible(const Tensor& by_key) const { return by_key.narrow(-2, keys_.first, keys_.count); }
 
   // One matrix for each key head, with the queries of its group one below the other.
   Tensor matrices(const Tensor& part) const {
-    return part.reshape({batch_.count * key_heads_.count,
+    return part.reshape({items_.count * key_heads_.count,
                          part.size(1) / key_heads_.count * part.size(2), part.size(3)});
   }
   Tensor as_queries(const Tensor& matrices) const {
-    return matrices.view({batch_.count, heads_.count, queries_.count, matrices.size(2)});
+    return matrices.view({items_.count, heads_.count, queries_.count, matrices.size(2)});
   }
 
   Softmax softmax() const {
     Softmax softmax = attention_.softmax;
-    for (Mask& mask : softmax.masks) mask.values = of_scores(mask.values);
-    if (softmax.causal_diagonal) *softmax.causal_diagonal += queries_.first;
+    for (Mask& mask : softmax.modifiers.masks) mask.values = of_scores(mask.values);
+    softmax.window = softmax.window.from_query(queries_.first);
     softmax.dropout.stored = of_scores(softmax.dropout.stored);
-    const auto sizes = attention_.query.sizes();
-    softmax.first_row = (batch_.first * sizes[1] + heads_.first) * sizes[2] + queries_.first;
+    softmax.first_row = attention_.queries().dense_row(items_.first, heads_.first,
+                                                       attention_.query.size(1), queries_.first);
     return softmax;
   }
 
@@ -84,17 +101,21 @@ class Block {
   }
 
   const Attention& attention_;
-  Range batch_, heads_, queries_, key_heads_;
-  int64_t keys_;  // up to the last that some query may see
+  Range items_, heads_, queries_, key_heads_;
+  Range keys_;  // those that some query may see
+  Sequence<int64_t> query_sequence_, key_sequence_;
   bool starts_keys_, ends_keys_;
 };
 
-// For each batch item, the keys up to the last that its masks leave. Only the CPU can look.
+// For each batch item, the number of keys up to the last that its masks leave visible. On a GPU,
+// where looking would cost a host read, it is the length of the sequence.
 std::vector<int64_t> count_keys(const Call& call, const Attention& attention) {
-  const int64_t keys = attention.key.size(2);
-  std::vector<int64_t> counts(attention.query.size(0), keys);
+  const int64_t keys = attention.keys().max_length();
+  std::vector<int64_t> counts(attention.query.size(0));
+  for (int64_t item = 0; item < std::ssize(counts); ++item)
+    counts[item] = attention.keys()[item].length;
   if (!call.device.is_cpu() || attention.stored.dropped.defined() || keys < 32) return counts;
-  for (const Mask& mask : attention.softmax.masks) {
+  for (const Mask& mask : attention.softmax.modifiers.masks) {
     const Tensor& values = mask.values;
     const Tensor visible = mask.is_additive() ? values.amax({1, 2}).ne(-INFINITY)
                            : mask.hides       ? values.amin({1, 2}).eq(0)
@@ -108,29 +129,29 @@ std::vector<int64_t> count_keys(const Call& call, const Attention& attention) {
   return counts;
 }
 
-// Along which dimensions blocks write to memory of their own.
+// Whether the blocks of different batch items, or heads, write to different memory.
 struct Independence {
   bool of_items = true, of_heads = true;
 };
 
-// Calls body(call, state, block). Blocks that share keys come in order, and with one `State`. The
-// CPU's threads each take such runs if enough are independent, and keep their scores in cache.
+// Calls body(call, state, block). A run is the blocks that share keys: they come in order, and with
+// one `State`. If enough runs are independent, each CPU thread takes whole runs, with blocks that
+// fit its own cache. Otherwise the threads work together on larger blocks.
 template <class State, class Body>
 void for_each_block(Call& call, const Attention& attention, Independence independence, Body body) {
   const auto sizes = attention.query.sizes();
-  const int64_t batch = sizes[0], heads = sizes[1], queries = sizes[2];
+  const int64_t batch = sizes[0], heads = sizes[1], queries = attention.queries().max_length();
   if (batch * heads * queries == 0) return;
   const int64_t group = heads / attention.key.size(1), threads = count_threads(call);
-  const bool splits =
+  const bool deals_runs =
       (independence.of_items ? batch : 1) * (independence.of_heads ? heads / group : 1) >=
       2 * threads;
-  const int64_t cores = splits ? 1 : threads;
+  const int64_t cores = deals_runs ? 1 : threads;
   const int64_t budget = call.device.is_cpu() ? kCoreBlockScores * cores : kDeviceBlockScores;
   const int64_t rows =
-      std::max(kMinBlockRows, budget / std::max<int64_t>(1, attention.key.size(2)));
+      std::max(kMinBlockRows, budget / std::max<int64_t>(1, attention.keys().max_length()));
 
-  // Several batch items share a block at the price of copies, which on the CPU only tiny ones
-  // repay.
+  // Putting several batch items in a block costs copies. On the CPU that pays only for tiny items.
   const int64_t items_that_fit = rows / (heads * queries);
   const int64_t batch_step = items_that_fit < (call.device.is_cpu() ? 8 : 1) ? 1 : items_that_fit;
   const int64_t head_step = std::max<int64_t>(1, rows / (group * queries) * group);
@@ -143,19 +164,20 @@ void for_each_block(Call& call, const Attention& attention, Independence indepen
   const auto run = [&](Call& own_call, Range items, Range run_range) {
     const int64_t keys =
         *std::max_element(key_counts.begin() + items.first, key_counts.begin() + items.end());
+    const int64_t length = attention.queries()[items.first].length;
     State state;
     for (int64_t h = run_range.first; h < run_range.end(); h += head_step) {
-      for (int64_t q = 0; q < queries; q += rows) {
+      for (int64_t q = 0; q < length; q += rows) {
         const Call::Scope copies(own_call);
         body(own_call, state,
-             Block(attention, items, range(h, head_step, heads), range(q, rows, queries), keys));
+             Block(attention, items, range(h, head_step, heads), range(q, rows, length), keys));
       }
     }
   };
 
   // Runs that are not independent belong to one task, which keeps the order of their sums.
-  const int64_t task_items = splits && independence.of_items ? batch_step : batch;
-  const int64_t task_heads = splits && independence.of_heads ? run_heads : heads;
+  const int64_t task_items = deals_runs && independence.of_items ? batch_step : batch;
+  const int64_t task_heads = deals_runs && independence.of_heads ? run_heads : heads;
   const int64_t across = ceil_div(heads, task_heads);
   in_parallel(call, ceil_div(batch, task_items) * across, [&](Call& own_call, int64_t task) {
     const Range items = range(task / across * task_items, task_items, batch);
@@ -196,7 +218,7 @@ void attend_in_blocks(Call& call, const Attention& attention) {
     const Tensor scores =
         block.as_queries(gemm(call.opmath, query, block.visible(operands.key).mT()));
     if (stored.scores.defined())
-      block.of_scores(stored.scores).copy_(scores.mul(attention.softmax.scale));
+      block.of_scores(stored.scores).copy_(scores.mul(attention.softmax.modifiers.scale));
 
     const Tensor dropped = stored.dropped.defined() ? block.of_scores(stored.dropped)
                                                     : call.empty(scores.sym_sizes(), type);
@@ -224,7 +246,7 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
     independence.of_items &= grad.size(0) > 1;
     independence.of_heads &= grad.size(1) > 1;
   }
-  if (attention.query.size(1) * attention.query.size(2) == 0) {
+  if (attention.query.size(1) * attention.queries().rows() == 0) {
     gradients.key.zero_();
     gradients.value.zero_();
   }
@@ -258,7 +280,7 @@ void attend_in_blocks_backward(Call& call, const Attention& attention, const Ten
       part.add_(at::sum_to(grads.logits, part.sizes()));
     }
 
-    // To the queries at once, and to the keys and values when their last block has been added.
+    // dQ is written at once. dK and dV are accumulated, and written after the run's last block.
     const Tensor grad_scores = block.matrices(grads.scores);
     block.of_queries(gradients.query).copy_(block.as_queries(gemm(type, grad_scores, key)));
     const auto add = [&](const Tensor& target, Tensor& sum, const Tensor& a, const Tensor& b) {

@@ -39,19 +39,19 @@ GroupedMatrices<Void> matrices_of(const Tensor& tensor, Void* data) {
           tensor.size(-2) > 1 ? tensor.stride(-2) : kChunk, tensor.stride(-1)};
 }
 
-// Launches the kernel that checks the ends and lists the strips of `work`. Returns the scratch
+// Launches the kernel that checks the ends and lists the M tiles of `problem`. Returns the scratch
 // memory that holds the list.
-Tensor plan(Call& call, const Groups& groups, GroupedWork& work) {
-  const int64_t bytes = sizeof(GroupedCounters) + work.max_strips() * sizeof(Strip);
+Tensor plan(Call& call, const Groups& groups, GroupedProblem& problem) {
+  const int64_t bytes = sizeof(GroupedCounters) + problem.max_m_tiles() * sizeof(MTile);
   Tensor scratch = call.empty({bytes}, at::kByte);
-  work.counters = static_cast<GroupedCounters*>(scratch.mutable_data_ptr());
-  work.strips = reinterpret_cast<Strip*>(work.counters + 1);
+  problem.counters = static_cast<GroupedCounters*>(scratch.mutable_data_ptr());
+  problem.m_tiles = reinterpret_cast<MTile*>(problem.counters + 1);
 
   const ScalarType type = groups.ends.scalar_type();
   const bool is_read_in_place = groups.ends.device() == call.device && !groups.ends.is_neg() &&
                                 (type == at::kInt || type == at::kLong);
   const Tensor ends = is_read_in_place ? groups.ends : call.dense(groups.ends, at::kLong);
-  launch_on_gpu(call, GroupedPlan{.work = work,
+  launch_on_gpu(call, GroupedPlan{.problem = problem,
                                   .ends = ends.const_data_ptr(),
                                   .ends_stride = ends.stride(0),
                                   .ends_are_int64 = ends.scalar_type() == at::kLong,
@@ -59,43 +59,43 @@ Tensor plan(Call& call, const Groups& groups, GroupedWork& work) {
   return scratch;
 }
 
-// Tensors as GroupedForm says, and operands that are readable.
-struct Product {
+// C = A B (+ bias), laid out as `form` says. A and B have been through readable().
+struct Gemm {
   GroupedForm form;
-  Tensor left, right, bias, result;
+  Tensor a, b, bias, c;
   bool adds = false;
 };
 
-void run(Call& call, const Groups& groups, const Product& product) {
-  const auto& [form, left, right, bias, result, adds] = product;
-  GroupedWork work{
+void run(Call& call, const Groups& groups, const Gemm& gemm) {
+  const auto& [form, a, b, bias, c, adds] = gemm;
+  GroupedProblem problem{
       .form = form,
       .adds = adds,
       .groups = static_cast<int32_t>(groups.ends.numel()),
-      .rows = static_cast<int32_t>(result.size(-2)),
-      .cols = static_cast<int32_t>(result.size(-1)),
-      .depth = static_cast<int32_t>(left.size(form == GroupedForm::Reduce ? 0 : 1)),
+      .m = static_cast<int32_t>(c.size(-2)),
+      .n = static_cast<int32_t>(c.size(-1)),
+      .k = static_cast<int32_t>(a.size(form == GroupedForm::Reduce ? 0 : 1)),
   };
   const MatrixUnit unit = matrix_unit(call);
   call.log(name_of(unit));
-  const Tensor scratch = plan(call, groups, work);
-  if (result.numel() == 0) return;
+  const Tensor scratch = plan(call, groups, problem);
+  if (c.numel() == 0) return;
 
-  const GroupedProduct params{
-      .work = work,
+  const GroupedGemm params{
+      .problem = problem,
       .dtype = kernel_type(call.type),
-      .left = matrices_of(left, left.const_data_ptr()),
-      .right = matrices_of(right, right.const_data_ptr()),
+      .a = matrices_of(a, a.const_data_ptr()),
+      .b = matrices_of(b, b.const_data_ptr()),
       .bias = bias.defined() ? bias.const_data_ptr() : nullptr,
-      .result = matrices_of(result, result.mutable_data_ptr()),
-      .result_is_fp32 = result.scalar_type() == at::kFloat,
-      .result_is_aligned = has_whole_chunks(result),
+      .c = matrices_of(c, c.mutable_data_ptr()),
+      .c_is_fp32 = c.scalar_type() == at::kFloat,
+      .c_is_aligned = has_whole_chunks(c),
       .multiprocessors = device::multiprocessor_count(call.device),
   };
   if (unit == MatrixUnit::Wgmma) {
-    launch_on_gpu(call, GroupedProductOn<MatrixUnit::Wgmma>{params});
+    launch_on_gpu(call, GroupedGemmOn<MatrixUnit::Wgmma>{params});
   } else {
-    launch_on_gpu(call, GroupedProductOn<MatrixUnit::MmaSync>{params});
+    launch_on_gpu(call, GroupedGemmOn<MatrixUnit::MmaSync>{params});
   }
 }
 
@@ -105,7 +105,7 @@ const char* grouped_unsupported_reason(const Call& call, const Groups& groups, i
                                        int64_t out_features) {
   if (const char* reason = tensor_core_unsupported_reason(call)) return reason;
   const int64_t largest = std::max({groups.ends.numel(), groups.rows, in_features, out_features});
-  return largest > GroupedWork::kMaxSize ? "the kernels take sizes up to 2^30" : nullptr;
+  return largest > GroupedProblem::kMaxSize ? "the kernels take sizes up to 2^30" : nullptr;
 }
 
 void multiply_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x,
@@ -113,23 +113,23 @@ void multiply_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x,
   const bool is_transposed = is_column_major(weight);
   run(call, groups,
       {.form = is_transposed ? GroupedForm::MultiplyTransposed : GroupedForm::Multiply,
-       .left = readable(x),
-       .right = readable(is_transposed ? weight.mT() : weight),
+       .a = readable(x),
+       .b = readable(is_transposed ? weight.mT() : weight),
        .bias = call.dense(bias, call.type),
-       .result = y});
+       .c = y});
 }
 
 Tensor multiply_with_grouped_mm(Call& call, const Groups& groups, const Tensor& x,
                                 const Tensor& weight) {
   // grouped_mm checks no end, so our plan runs first: a bad one stops the stream there.
-  GroupedWork work{.form = GroupedForm::Multiply,
-                   .groups = static_cast<int32_t>(groups.ends.numel()),
-                   .rows = static_cast<int32_t>(groups.rows),
-                   .cols = static_cast<int32_t>(weight.size(2)),
-                   .depth = static_cast<int32_t>(weight.size(1))};
-  plan(call, groups, work);
+  GroupedProblem problem{.form = GroupedForm::Multiply,
+                         .groups = static_cast<int32_t>(groups.ends.numel()),
+                         .m = static_cast<int32_t>(groups.rows),
+                         .n = static_cast<int32_t>(weight.size(2)),
+                         .k = static_cast<int32_t>(weight.size(1))};
+  plan(call, groups, problem);
 
-  // Unlike our kernels, it refuses rows that overlap, whatever their number.
+  // Unlike our kernels, grouped_mm refuses rows that overlap, whatever their number.
   const auto operand = [](const Tensor& tensor) {
     const bool is_apart = tensor.stride(-2) >= tensor.size(-1) && tensor.stride(-2) % kChunk == 0;
     return is_apart ? readable(tensor) : tensor.clone(at::MemoryFormat::Contiguous);
@@ -137,7 +137,7 @@ Tensor multiply_with_grouped_mm(Call& call, const Groups& groups, const Tensor& 
   const Tensor ends = call.dense(groups.ends, at::kInt);
   Tensor y = at::_grouped_mm(
       operand(x), is_column_major(weight) ? operand(weight.mT()).mT() : operand(weight), ends);
-  // It leaves the rows past the last group unwritten.
+  // grouped_mm leaves the rows past the last group unwritten.
   if (groups.allow_trailing) {
     y.masked_fill_(at::arange(groups.rows, ends.options()).ge(ends[-1]).unsqueeze(1), 0);
   }
@@ -146,25 +146,25 @@ Tensor multiply_with_grouped_mm(Call& call, const Groups& groups, const Tensor& 
 
 void reduce_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,
                             const Tensor& grad, bool accumulates) {
-  // The transposed product, so that neighbouring lanes still write neighbouring elements.
+  // For a column-major grad, compute its transpose, so that the stores still coalesce.
   const bool swaps = is_column_major(grad);
   // A negated view holds the opposite of its values, and so takes the opposite of the product.
   const Tensor signed_x = grad.is_neg() ? x.neg() : x;
   run(call, groups,
       {.form = GroupedForm::Reduce,
-       .left = readable(swaps ? dy : signed_x),
-       .right = readable(swaps ? signed_x : dy),
-       .result = swaps ? grad.mT() : grad,
+       .a = readable(swaps ? dy : signed_x),
+       .b = readable(swaps ? signed_x : dy),
+       .c = swaps ? grad.mT() : grad,
        .adds = accumulates});
 }
 
-// A weight gradient whose x is one column of ones. Reading dy takes longer than those products.
+// The sums are a weight gradient whose x is a column of ones. The GEMM is bound by reading dy.
 void sum_on_tensor_cores(Call& call, const Groups& groups, const Tensor& dy, const Tensor& sums) {
   run(call, groups,
       {.form = GroupedForm::Reduce,
-       .left = dy.new_ones({groups.rows, kChunk}),
-       .right = readable(dy),
-       .result = sums.unsqueeze(1)});
+       .a = dy.new_ones({groups.rows, kChunk}),
+       .b = readable(dy),
+       .c = sums.unsqueeze(1)});
 }
 
 }  // namespace torch_ext

@@ -1,15 +1,15 @@
-// The grouped products on tensor cores. They check the ends on the device, and the host reads none.
+// The grouped GEMMs on tensor cores. They check the ends on the device, and the host reads none.
 #pragma once
 
 #include "ops/grouped/products.h"
 
 namespace torch_ext {
 
-// Why a product with these features cannot run on them, for the log; null if it can.
+// Why a GEMM with these features cannot run on tensor cores, for the log; null if it can.
 const char* grouped_unsupported_reason(const Call& call, const Groups& groups, int64_t in_features,
                                        int64_t out_features);
 
-// As multiply_groups, reduce_groups and sum_groups.
+// The tensor-core backends of multiply_groups, reduce_groups and sum_groups in products.h.
 void multiply_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x,
                               const Tensor& weight, const Tensor& bias, const Tensor& y);
 void reduce_on_tensor_cores(Call& call, const Groups& groups, const Tensor& x, const Tensor& dy,

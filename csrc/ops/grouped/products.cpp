@@ -1,5 +1,5 @@
-// The choice of a path, and the general one: it reads the ends on the host, and runs a GEMM for
-// each group.
+// Chooses between the tensor-core kernels and the general path, and holds the general path: that
+// reads the ends on the host, and runs a GEMM for each group.
 #include "ops/grouped/products.h"
 
 #include <ATen/ops/sum.h>
@@ -48,8 +48,8 @@ bool takes_kernels(const Call& call, const Groups& groups, int64_t in_features,
   return true;
 }
 
-// Calls body(g, rows), where rows(tensor) cuts out group g. Returns the end of the last. A row
-// costs `row_work`.
+// Calls body(g, rows), where rows(tensor) cuts out group g. Returns the last group's end.
+// `row_work` is the multiply-adds of one row, which decides how the CPU's threads are used.
 template <class Body>
 int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body body) {
   const std::vector<int64_t> bounds = read_bounds(call, groups);
@@ -61,13 +61,13 @@ int64_t for_each_group(Call& call, const Groups& groups, int64_t row_work, Body 
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, std::greater{}, size);
 
-  // Whether threads that take these groups in turn would end within an eighth of each other.
+  // Whether threads that each take whole groups would get loads within an eighth of each other.
   const auto deal_evenly = [&](std::span<const int64_t> some) {
     std::vector<int64_t> loads(count_threads(call));
     for (const int64_t g : some) *std::ranges::min_element(loads) += size(g);
     return 8 * std::ranges::min(loads) >= 7 * std::ranges::max(loads);
   };
-  // Until they would, the largest group has all the threads.
+  // The largest groups run one at a time on all the threads, until the rest can be dealt evenly.
   const bool may_deal =
       row_work <= kCoreMatrixSize && bounds.back() * row_work >= kLeastParallelWork;
   std::span rest(order);
@@ -103,9 +103,9 @@ void reduce_groups(Call& call, const Groups& groups, const Tensor& x, const Tens
     return reduce_on_tensor_cores(call, groups, x, dy, grad, accumulates);
   }
   for_each_group(call, groups, x.size(1) * dy.size(1), [&](int64_t g, auto rows) {
-    const Tensor block = grad[g], left = rows(x).t();
-    if (!accumulates || left.size(1) > 0)
-      gemm_into(block, left, rows(dy), accumulates ? block : Tensor());
+    const Tensor block = grad[g], a = rows(x).t();
+    if (!accumulates || a.size(1) > 0)
+      gemm_into(block, a, rows(dy), accumulates ? block : Tensor());
   });
 }
 

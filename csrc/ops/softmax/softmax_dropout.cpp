@@ -9,19 +9,18 @@ namespace {
 
 Logits describe_logits(Call& call, const Softmax& softmax, const Tensor& scores,
                        const Tensor& probabilities) {
-  Logits logits{.scores = call.read(scores), .scale = softmax.scale};
-  for (const Mask& mask : softmax.masks) {
+  Logits logits{.scores = call.read(scores),
+                .modifiers = softmax.modifiers.without_masks<decltype(Logits::modifiers)>(),
+                .window = softmax.window};
+  for (const Mask& mask : softmax.modifiers.masks) {
     const ScalarType type = mask.values.scalar_type();
     const bool is_readable =
         !mask.is_additive() || type == probabilities.scalar_type() || type == call.opmath;
     const Tensor values = is_readable ? mask.values : call.dense(mask.values, call.opmath);
-    logits.masks[logits.mask_count++] = {call.read(values.expand(probabilities.sizes())),
-                                         mask.hides};
+    logits.modifiers.masks[logits.mask_count++] = {call.read(values.expand(probabilities.sizes())),
+                                                   mask.hides};
   }
-  if (softmax.causal_diagonal) {
-    logits.causal_queries = probabilities.size(-2);
-    logits.causal_diagonal = *softmax.causal_diagonal;
-  }
+  if (softmax.window.is_bounded()) logits.queries = probabilities.size(-2);
   return logits;
 }
 
@@ -36,12 +35,13 @@ Softmax check_arguments(const Call& call, const Tensor& scores, const OptionalTe
   call.check(scores.dim() >= 1 + is_causal, "scores must have at least ",
              is_causal ? "2 dimensions with is_causal" : "1 dimension", ", but has shape ",
              scores.sym_sizes());
-  Softmax softmax{.scale = scale, .dropout = check_dropout(call, "p", p, or_undefined(seed))};
-  if (is_causal) softmax.causal_diagonal = 0;
+  Softmax softmax{.modifiers = {.scale = scale},
+                  .dropout = check_dropout(call, "p", p, or_undefined(seed))};
+  if (is_causal) softmax.window = Window<int64_t>::causal_upper_left();
   if (mask) {
     check_mask_type(call, "mask", *mask);
     check_mask_sizes(call, "mask", *mask, scores.sym_sizes());
-    softmax.masks.push_back({*mask});
+    softmax.modifiers.masks.push_back({*mask});
   }
   return softmax;
 }

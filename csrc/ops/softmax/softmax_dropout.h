@@ -8,7 +8,7 @@
 
 namespace torch_ext {
 
-// Has the scores' rank, and broadcasts to their shape. Floats are added.
+// A mask has the scores' rank, and broadcasts to their shape. One of floats is added to them.
 struct Mask {
   Tensor values;
   bool hides = true;  // the truth value that hides
@@ -16,15 +16,14 @@ struct Mask {
   bool is_additive() const { return values.is_floating_point(); }
 };
 
-// Bool, uint8, fp32 or the call's type, on the call's device.
+// A mask must be bool, uint8, fp32 or the call's type, on the call's device.
 void check_mask_type(const Call& call, std::string_view name, const Tensor& mask);
 void check_mask_sizes(const Call& call, std::string_view name, const Tensor& mask, Sizes scores);
 
-// How scores become probabilities, and then the result.
+// How scores become probabilities, and then the result. Every backend's parameters come from this.
 struct Softmax {
-  double scale = 1;
-  c10::SmallVector<Mask, Logits::kMaxMasks> masks;
-  std::optional<int64_t> causal_diagonal;  // query i sees the keys up to i + this
+  ScoreModifiers<double, c10::SmallVector<Mask, Logits::kMaxMasks>> modifiers;
+  Window<int64_t> window;  // the last two dimensions of the scores are its queries and keys
   DropoutSource dropout;
   int64_t first_row = 0;  // of these scores among all that the dropout seed covers
 };
@@ -45,8 +44,9 @@ struct SoftmaxGradients {
   Tensor out;     // optional; not a gradient, but the forward result once more
 };
 
-// P comes from `saved.probabilities`, or else from the scores. `saved.stats` spare it a pass over
-// them, but fit only the very bits that forward saw. opmath_t scores can do without.
+// P comes from `saved.probabilities`, or else from the scores. `saved.stats` save a pass over
+// the scores, but are valid only for the very bits that forward saw. With opmath scores they are
+// optional.
 void run_softmax_backward(Call& call, const Softmax& softmax, const Tensor& scores,
                           const SoftmaxResults& saved, const Tensor& grad_out,
                           const SoftmaxGradients& gradients);

@@ -1,0 +1,118 @@
+// Applies the score modifiers and the window to a warp's scores. Forward holds 16 queries by some
+// keys. Backward holds the transpose, and must come to the same bits.
+#pragma once
+
+#include "cuda/attention/tiles.cuh"
+#include "cuda/common/math.cuh"
+#include "cuda/ptx/global.cuh"
+#include "cuda/ptx/logic.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace torch_ext::cuda::attention {
+
+// The sum, but -inf if either is, even beside a NaN or +inf: what is hidden stays hidden.
+__device__ __forceinline__ float add_bias(float logit, float bias) {
+  const float lower = fminf(logit, bias), sum = __fadd_rn(logit, bias);
+  return lower == -kInfinity ? lower : sum;
+}
+
+// Dispatches on the mask's type. Calls body(first, to_bias), where `first` points to the head's
+// first element, and to_bias(element) is what an element adds to a score.
+template <class T, class Body>
+__device__ __forceinline__ void read_mask(const AttentionMask& mask, Head head, Body body) {
+  const int64_t first = head.item * mask.batch_stride + head.index * mask.head_stride;
+  if (mask.dtype == Dtype::Byte) {
+    body(static_cast<const uint8_t*>(mask.data) + first, [hides = mask.hides](uint8_t element) {
+      return (element != 0) == hides ? -kInfinity : 0.0F;
+    });
+  } else if (mask.dtype == Dtype::Float32) {
+    body(static_cast<const float*>(mask.data) + first, [](float element) { return element; });
+  } else {
+    body(static_cast<const uint16_t*>(mask.data) + first,
+         [](uint16_t element) { return Pack<T>{element}[0]; });
+  }
+}
+
+// Adds the full mask, Tiles::kMaskCols columns at a time. The branches of read_mask and the pins
+// stop the compiler from hoisting all the loads, which would spill. Past the end of a sequence the
+// bias does not matter, so queries are clamped and keys are not read.
+template <class T, class Tiles, int kGroups>
+__device__ __forceinline__ void add_full_mask(float (&logits)[kGroups][4],
+                                              const AttentionProblem& problem, Head head,
+                                              int first_query, int first_key) {
+  constexpr bool kTransposed = Tiles::kIsBackward;
+  constexpr int kGroupsAtOnce = Tiles::kMaskCols / 8;
+  const AttentionMask& mask = problem.modifiers.masks.full_mask;
+  const int own_lane = ptx::fresh_lane(), row = fragment_row(0, own_lane),
+            col = fragment_col(0, 0, own_lane);
+  const int own_query = first_query + (kTransposed ? col : row), own_key = kTransposed ? row : col;
+  const int keys_left = problem.keys[head.item].length - first_key - own_key;
+#pragma unroll
+  for (int first_group = 0; first_group < kGroups; first_group += kGroupsAtOnce) {
+    float biases[kGroupsAtOnce][4];
+    read_mask<T>(mask, head, [&](const auto* first, auto to_bias) {
+      first += first_key * static_cast<int>(mask.key_stride) + own_key;
+      for_each_element(biases, [&](float& bias, int group, int i) {
+        const int down = i / 2 * 8, across = (first_group + group) * 8 + i % 2;
+        const uint32_t query =
+            min(own_query + (kTransposed ? across : down), problem.queries[head.item].length - 1);
+        const int key = kTransposed ? down : across;
+        const auto* in_row = first + uint64_t{query} * static_cast<uint32_t>(mask.query_stride);
+        bias = to_bias(ptx::load_if(key < keys_left, in_row + key));
+      });
+    });
+    for_each_element(biases, [&](float bias, int group, int i) {
+      float& logit = logits[first_group + group][i];
+      logit = add_bias(logit, bias);
+      ptx::pin(logit);
+    });
+  }
+}
+
+// Turns the scores that start at (query, key) into logits, except for a factor, which it returns.
+// That is the scale in a tile that needs no masking, where the caller folds it into the FMA before
+// its exp2, and otherwise 1.
+template <class T, class Tiles, int kGroups>
+__device__ __forceinline__ float to_logits(float (&scores)[kGroups][4],
+                                           const AttentionProblem& problem, Head head,
+                                           TileKind kind, int query, int key) {
+  constexpr bool kTransposed = Tiles::kIsBackward;
+  const float scale = problem.modifiers.scale;
+  if (kind == kVisible) return scale;
+
+  const int own_lane = ptx::fresh_lane();
+  const int own_row = (kTransposed ? key : query) + fragment_row(0, own_lane),
+            own_col = (kTransposed ? query : key) + fragment_col(0, 0, own_lane);
+
+  if (kind & kHasKeyBias) {
+    const AttentionMasks& masks = problem.modifiers.masks;
+    const int64_t first_block = masks.key_block_mask.first_block(head.item, head.index);
+    const float* biases =
+        masks.key_bias + first_block * BlockMask::kBlockSize + (kTransposed ? own_row : own_col);
+    for_each_element(scores, [&](float& score, int group, int i) {
+      const float bias =
+          kTransposed
+              ? __ldg(biases + i / 2 * 8)
+              : element_of(__ldg(reinterpret_cast<const float2*>(biases + group * 8)), i % 2);
+      score = fmaf(bias == -kInfinity ? 0 : score, scale, bias);
+    });
+  } else {
+    for_each_element(scores, [&](float& score, int, int) { score = __fmul_rn(score, scale); });
+  }
+
+  if (kind & kHasFullMask) add_full_mask<T, Tiles>(scores, problem, head, query, key);
+
+  if (kind & kHasEdge) {
+    const int keys = problem.keys[head.item].length;
+    for_each_element(scores, [&](float& logit, int group, int i) {
+      const int row = own_row + i / 2 * 8, across = group * 8 + i % 2;
+      const bool is_visible = kTransposed
+                                  ? problem.window.queries_of(row, keys).has(own_col, across)
+                                  : problem.window.keys_of(row, keys).has(own_col, across);
+      if (!is_visible) logit = -kInfinity;
+    });
+  }
+  return 1;
+}
+
+}  // namespace torch_ext::cuda::attention

@@ -1,0 +1,98 @@
+// What both passes on wgmma share: tensor maps, the producer's loop, and the two kinds of GEMM.
+#pragma once
+
+#include "cuda/attention/tiles.cuh"
+#include "cuda/common/warp_specialisation.cuh"
+
+namespace torch_ext::cuda::attention {
+
+// A map for load_rows, into tiles of `tile_rows`.
+inline Status encode_head_map(CUtensorMap& map, const AttentionProblem& problem,
+                              const HeadTensor& tensor, int heads, const Sequences<int>& sequences,
+                              uint32_t tile_rows) {
+  return encode_map(map, {tensor.data,
+                          problem.dtype,
+                          {tensor.head_dim, sequences.rows(), heads, problem.batch},
+                          {tensor.row_stride, tensor.head_stride, tensor.batch_stride},
+                          tile_rows});
+}
+
+struct OperandMaps {
+  CUtensorMap query, key, value;
+
+  template <class Tiles>
+  Status encode(const AttentionProblem& p) {
+    TORCH_EXT_RETURN_IF_ERROR(
+        encode_head_map(query, p, p.query, p.heads, p.queries, Tiles::kQueries));
+    TORCH_EXT_RETURN_IF_ERROR(encode_head_map(key, p, p.key, p.key_heads, p.keys, Tiles::kKeys));
+    return encode_head_map(value, p, p.value, p.key_heads, p.keys, Tiles::kKeys);
+  }
+};
+
+// One thread starts loading a head's rows from `row` on, with zeros past the end of the tensor.
+template <class Target>
+__device__ __forceinline__ void load_rows(Target& tile, const CUtensorMap& map,
+                                          ptx::Mbarrier& barrier, const Sequences<int>& sequences,
+                                          Head head, int row) {
+  const Sequence<int> sequence = sequences[head.item];
+  tile.tma_load(map, barrier, 0, sequence.offset + row, head.index, sequence.batch);
+}
+
+enum class WorkState : uint32_t {
+  HasTiles,
+  AllHidden,  // nothing is loaded, and the results are zeros
+  Finished,   // not a work tile: the CTA has no more
+};
+
+// The stage metadata of the operand that stays for a whole work tile: Q forward, K and V backward.
+struct alignas(16) WorkMetadata {
+  Head head;
+  int first_row;
+  WorkState state;
+};
+
+// Beside a tile's kind in its stage metadata: the work tile's loop ends with this tile.
+constexpr TileKind kIsLastTile = 1 << 4;
+
+// The producer warp's part of one work tile, whose loop goes over `tiles`. Its first lane calls
+// load_work(metadata) once, and then load_tile(index, kind) at each pipeline step.
+template <class Iterator, class LoadWork, class LoadTile>
+__device__ __forceinline__ void produce_work_tile(Head head, int first_row, Iterator tiles,
+                                                  uint32_t& step, LoadWork load_work,
+                                                  LoadTile load_tile) {
+  const bool has_tiles = tiles.next();
+  if (lane() == 0)
+    load_work(
+        WorkMetadata{head, first_row, has_tiles ? WorkState::HasTiles : WorkState::AllHidden});
+  if (!has_tiles) return;
+  for (bool has_more = true; has_more; ++step) {
+    const int index = tiles.index;
+    const TileKind kind = tiles.kind;
+    has_more = tiles.next();
+    if (lane() == 0) load_tile(index, has_more ? kind : kind | kIsLastTile);
+  }
+}
+
+// Starts acc = A B with both in shared memory, for the 64 rows from `m` and the columns from `n`.
+template <int kK, Major kMajor = Major::K, class T, int kGroups, int kRows, int kCols, class TileB>
+__device__ __forceinline__ void start_gemm(float (&acc)[kGroups][4], const Tile<T, kRows, kCols>& a,
+                                           const TileB& b, int m, int n = 0) {
+  ptx::pin(acc);
+  start_wgmma_group<kK>([&](int k) {
+    ptx::wgmma<T>(acc, a.template operand<kMajor>(m, k), b.template operand<kMajor>(n, k), k > 0);
+  });
+}
+
+// Starts acc += A B, with A in registers.
+template <class T, int kGroups, int kSlices>
+__device__ __forceinline__ void start_accumulating(float (&acc)[kGroups][4],
+                                                   uint32_t (&a)[kSlices][4],
+                                                   const Tile<T, 16 * kSlices, 8 * kGroups>& b) {
+  ptx::pin(acc);
+  ptx::pin(a);
+  start_wgmma_group<kWgmmaK * kSlices>([&](int k) {
+    ptx::wgmma<T>(acc, a[k / kWgmmaK], b.template operand<Major::MN>(0, k), true);
+  });
+}
+
+}  // namespace torch_ext::cuda::attention
