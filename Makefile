@@ -3,7 +3,7 @@
 SHELL := bash
 .DELETE_ON_ERROR:
 .PHONY: help build demo finetune test test-newest-torch lint lint-cpp install-check budgets
-.PHONY: conformance architectures bench performance gpu-check gpu-wheels
+.PHONY: conformance architectures bench performance api gpu-check gpu-wheels
 
 PYTHON ?= python3
 OUT ?= build/gpu-check/out
@@ -110,6 +110,9 @@ bench: build ## Time every op beside its peers; ARGS go to `python -m benchmarks
 
 performance: $(VENV) ## Write docs/performance.md from benchmarks/results
 	$(VENV_PYTHON) -m benchmarks.report
+
+api: build ## Write docs/api.md from the docstrings
+	$(VENV_PYTHON) -m tools.api_page
 
 gpu-check: ## Build and test on a GPU, with no network; STAGES=bench times; OUT=folder
 	"$$PYTHON" -m tools.gpu_check --out="$$OUT" $(STAGES) $(ARGS)

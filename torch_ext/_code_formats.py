@@ -6,7 +6,16 @@ import torch
 
 
 class _Format(IntEnum):
-    """Formats that torch has no dtype for, under Ascend's codes."""
+    """HiFloat8, Ascend's 8-bit float format, as a `dst_type` or `src_type`.
+
+    torch has no dtype for it, so its codes are stored as uint8. The constant equals 290, which is
+    Ascend's number for the type.
+
+    Example:
+        >>> codes = torch.tensor([0x00, 0x08, 0x88], dtype=torch.uint8)
+        >>> torch_ext.functional.dequantize(codes, 1.0, src_type=torch_ext.hifloat8)
+        tensor([ 0.,  1., -1.])
+    """
 
     hifloat8 = 290
 

@@ -41,7 +41,25 @@ def current_mode() -> str:
 
 
 def use_kernels(mode: Mode) -> AbstractContextManager[None]:
-    """Within the block, "own" runs only this package's kernels; "auto" allows PyTorch's too."""
+    """Chooses whether calls within a `with` block may fall back to PyTorch's kernels.
+
+    Blocks nest, and apply under `torch.compile` too. A thread with no block of its own follows the
+    newest open block of any thread. Outside all blocks the mode is that of the environment variable
+    `TORCH_EXT_KERNELS` at import, or else `"auto"`.
+
+    Args:
+        mode (str): `"auto"` chooses a backend for each call of attention, the LSTM and grouped
+            matmul. `"own"` keeps them on this package's kernels, except that
+            `nn.MultiheadAttention` always hands nested tensors to PyTorch.
+
+    Returns:
+        A context manager.
+
+    Example:
+        >>> lstm = torch_ext.nn.LSTM(16, 8)
+        >>> with torch_ext.use_kernels("own"):
+        ...     output, state = lstm(torch.randn(5, 3, 16))
+    """
     return _using(_checked("use_kernels: mode", mode))
 
 

@@ -61,7 +61,21 @@ def rms_norm(
     weight: Tensor | None = None,
     eps: float | None = None,
 ) -> Tensor:
-    """`torch.nn.functional.rms_norm`. The weight may have any float type."""
+    """`input / sqrt(mean(input ** 2) + eps) * weight`, as `torch.nn.functional.rms_norm`.
+
+    Args:
+        input (Tensor): `[..., *normalized_shape]`, in fp16, bf16, fp32 or fp64.
+        normalized_shape (int or sequence of ints): The trailing dimensions that the mean covers.
+        weight (Tensor, optional): Of shape `normalized_shape`, in any float type.
+        eps (float, optional): None means the machine epsilon of fp32, or of fp64 for fp64 input.
+
+    Returns:
+        A tensor with the shape and type of `input`.
+
+    Example:
+        >>> torch_ext.functional.rms_norm(torch.tensor([[2.0, -2.0]]), (2,), eps=0.0)
+        tensor([[ 1., -1.]])
+    """
     check_tensors("rms_norm", input=input)
     check_optional_tensors("rms_norm", weight=weight)
     if _AUTOCASTS_TO_FP32 and input.device.type in _AUTOCASTS_TO_FP32 and autocast_type(input):
@@ -77,7 +91,25 @@ def rms_norm(
 
 
 def rms_norm_forward(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """Returns `(y, rstd)`, normalised over gamma's dimensions. Only `y` is differentiable."""
+    """RMSNorm that also returns `rstd`, which the quantised backward passes need.
+
+    Args:
+        x (Tensor): `[..., *gamma.shape]`, in fp16, bf16, fp32 or fp64.
+        gamma (Tensor): The weight, whose dimensions are the ones that are normalised. It has the
+            type of `x`, or is fp32 beside a 16-bit `x`.
+        eps (float): Added to the mean square.
+
+    Returns:
+        `(y, rstd)`. `y = x * rstd * gamma` has the shape and type of `x`.
+        `rstd = 1 / sqrt(mean(x ** 2) + eps)` has size 1 in the normalised dimensions, and is fp32,
+        or fp64 for fp64. Only `y` is differentiable.
+
+    Example:
+        >>> x, gamma = torch.randn(4, 10, 64), torch.ones(64)
+        >>> y, rstd = torch_ext.functional.rms_norm_forward(x, gamma, 1e-6)
+        >>> rstd.shape
+        torch.Size([4, 10, 1])
+    """
     check_tensors("rms_norm_forward", x=x, gamma=gamma)
     y, rstd = _rms_norm(x, gamma, None, eps)
     return y, rstd
@@ -95,9 +127,35 @@ def rms_norm_backward_quant(
     div_mode: bool | None = True,
     dst_type: CodeType = torch.int8,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(dx, dgamma)`, with `dx / scale_x + offset_x` rounded to `dst_type`, saturating.
+    """RMSNorm's backward pass, with the input's gradient quantised to 8 bits by a static scale.
 
-    With `div_mode=False` the scale multiplies. `dgamma` is fp32.
+    With `d` for the exact gradient of `x`, the codes are `d / scale_x + offset_x`, rounded and
+    saturated. The results have no autograd graph.
+
+    Args:
+        dy (Tensor): The gradient of the output, with the shape and type of `x`.
+        x (Tensor): As given to `rms_norm_forward`.
+        rstd (Tensor): As returned by `rms_norm_forward`, with or without its trailing dimensions of
+            size 1. It is used as given, and not recomputed.
+        gamma (Tensor): As given to `rms_norm_forward`.
+        scale_x (Tensor or float): One element of any float type, on the host or the device of `x`.
+            On the host it must be positive and finite.
+        offset_x (Tensor or int, optional): The zero point: one integer, on the host or that device.
+        div_mode (bool): If False, `scale_x` multiplies `d`. None counts as True.
+        dst_type (dtype): `torch.int8`, `torch_ext.hifloat8`, `torch.float8_e4m3fn` or
+            `torch.float8_e5m2`.
+
+    Returns:
+        `(dx, dgamma)`. `dx` holds the codes, with the shape of `x`, in `dst_type` (uint8 for
+        HiFloat8). `dgamma` has the shape of `gamma` and the type of `rstd`, and is not quantised.
+
+    Example:
+        >>> from torch_ext.functional import rms_norm_backward_quant, rms_norm_forward
+        >>> x, dy, gamma = torch.randn(4, 64), torch.randn(4, 64), torch.ones(64)
+        >>> y, rstd = rms_norm_forward(x, gamma, 1e-6)
+        >>> dx, dgamma = rms_norm_backward_quant(dy, x, rstd, gamma, scale_x=0.05)
+        >>> dx.dtype, dgamma.dtype
+        (torch.int8, torch.float32)
     """
     check_tensors("rms_norm_backward_quant", dy=dy, x=x, rstd=rstd, gamma=gamma)
     dx, dgamma = ops.rms_norm_backward_quant.default(
@@ -117,7 +175,31 @@ def rms_norm_backward_quant(
 def rms_norm_backward_quant_rowwise(
     dy: Tensor, x: Tensor, rstd: Tensor, gamma: Tensor, *, dst_type: CodeType = torch.int8
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns `(dx, dgamma, scale)`. Each row's scale takes its largest value to the type's."""
+    """`rms_norm_backward_quant` with a dynamic scale for each row.
+
+    A row's scale is the largest magnitude in its exact gradient `d`, over the largest value of
+    `dst_type`. Its codes are `d / scale`, rounded.
+
+    Args:
+        dy (Tensor): The gradient of the output, with the shape and type of `x`.
+        x (Tensor): As given to `rms_norm_forward`.
+        rstd (Tensor): As for `rms_norm_backward_quant`.
+        gamma (Tensor): As given to `rms_norm_forward`.
+        dst_type (dtype): As for `rms_norm_backward_quant`.
+
+    Returns:
+        `(dx, dgamma, scale)`, the first two as from `rms_norm_backward_quant`. `scale` has the type
+        of `rstd` and the shape of `x`, with size 1 in the normalised dimensions. It is 1 for a row
+        of zeros, and not finite for a row that holds NaN or infinity.
+
+    Example:
+        >>> from torch_ext.functional import rms_norm_backward_quant_rowwise, rms_norm_forward
+        >>> x, dy, gamma = torch.randn(4, 64), torch.randn(4, 64), torch.ones(64)
+        >>> y, rstd = rms_norm_forward(x, gamma, 1e-6)
+        >>> dx, dgamma, scale = rms_norm_backward_quant_rowwise(dy, x, rstd, gamma)
+        >>> scale.shape, dx.abs().amax(dim=1).tolist()
+        (torch.Size([4, 1]), [127, 127, 127, 127])
+    """
     check_tensors("rms_norm_backward_quant_rowwise", dy=dy, x=x, rstd=rstd, gamma=gamma)
     storage = storage_type("rms_norm_backward_quant_rowwise", "dst_type", dst_type)
     dx, dgamma, scale = ops.rms_norm_backward_quant_rowwise.default(dy, x, rstd, gamma, storage)
@@ -134,9 +216,25 @@ def dequantize(
     src_type: CodeType = None,
     dtype: torch.dtype = torch.float32,
 ) -> Tensor:
-    """Undoes a quantisation with the same scale, offset and `div_mode`.
+    """`(codes - offset) * scale`, which undoes either quantised backward pass. It has no autograd.
 
-    uint8 codes need `src_type=torch_ext.hifloat8`.
+    Args:
+        codes (Tensor): Of any shape, in int8, uint8, `torch.float8_e4m3fn` or `torch.float8_e5m2`.
+        scale (Tensor or float): The scale that made the codes, in any float type. It has one
+            element, or else has the rank and device of `codes` and broadcasts to their shape.
+        offset (Tensor or int, optional): The zero point that made the codes: one integer.
+        div_mode (bool): As when the codes were made. If False, `scale` divides here.
+        src_type (dtype, optional): The `dst_type` that made the codes. Only uint8 codes need it, as
+            `torch_ext.hifloat8`.
+        dtype (dtype): The result's type: fp16, bf16, fp32 or fp64.
+
+    Returns:
+        The values, with the shape of `codes`.
+
+    Example:
+        >>> codes = torch.tensor([-3, 1, 5], dtype=torch.int8)
+        >>> torch_ext.functional.dequantize(codes, scale=0.5, offset=1)
+        tensor([-2.,  0.,  2.])
     """
     check_tensors("dequantize", codes=codes)
     if src_type is None and codes.dtype == torch.uint8:

@@ -68,8 +68,24 @@ def softmax_dropout(
 ) -> Tensor:
     """`dropout(softmax(scale * scores + mask))` over the last dimension, with no stored mask.
 
-    `mask` has the scores' rank and broadcasts: bool or uint8 hides, and a float is added. A row
-    with nothing visible gives zeros.
+    Args:
+        scores (Tensor): `[..., keys]`, in fp16, bf16, fp32 or fp64.
+        mask (Tensor, optional): Has the rank of `scores`, and broadcasts to its shape. In a bool or
+            uint8 mask, **non-zero hides**. A mask in fp32 or the type of `scores` is added.
+        p (float): The chance that a probability is dropped, from 0 to 1. The others are multiplied
+            by 1 / (1 - p), and p = 1 gives zeros.
+        training (bool): False turns dropout off.
+        scale (float): Multiplies the scores, and not the mask.
+        is_causal (bool): If True, row i of the last two dimensions sees only columns 0 to i. It
+            combines with `mask`.
+
+    Returns:
+        The probabilities, with the shape and type of `scores`. A wholly hidden row gives zeros.
+
+    Example:
+        >>> hidden = torch.tensor([[False, False, True], [True, True, True]])
+        >>> torch_ext.functional.softmax_dropout(torch.ones(2, 3), hidden).tolist()
+        [[0.5, 0.5, 0.0], [0.0, 0.0, 0.0]]
     """
     check_tensors("softmax_dropout", scores=scores)
     check_optional_tensors("softmax_dropout", mask=mask)

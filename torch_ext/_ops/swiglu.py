@@ -46,9 +46,23 @@ _swiglu_packed = define_function("swiglu_packed(Tensor x) -> Tensor", _SwigluPac
 
 
 def swiglu(input: Tensor, *, gate: Tensor, out: Tensor | None = None) -> Tensor:
-    """`input * silu(gate)`, for tensors of one shape with any strides.
+    """`input * silu(gate)`.
 
-    `out` may be exactly `input` or `gate`, and cannot be given when a gradient is needed.
+    Args:
+        input (Tensor): The up projection, of any shape, in fp16, bf16, fp32 or fp64.
+        gate (Tensor): With the shape and type of `input`. It is a keyword because libraries
+            disagree on the order of the two.
+        out (Tensor, optional): Where to write the result, with the same shape and type. It may be
+            exactly `input` or `gate`, but may not overlap either in part, or itself. It is refused
+            when a gradient is needed.
+
+    Returns:
+        A tensor with the shape and type of `input`; `out`, if that is given.
+
+    Example:
+        >>> up, gate = torch.randn(2, 8, 256)
+        >>> y = torch_ext.functional.swiglu(up, gate=gate)
+        >>> torch.testing.assert_close(y, up * torch.nn.functional.silu(gate))
     """
     check_tensors("swiglu", input=input, gate=gate)
     if input.dtype != gate.dtype and autocast_type(input) is not None:
@@ -72,7 +86,18 @@ def swiglu_into(out: Tensor, input: Tensor, gate: Tensor) -> Tensor:
 
 
 def swiglu_packed(x: Tensor) -> Tensor:
-    """SwiGLU of the halves of `x`, `[..., 2H]` with the gate first. The result is `[..., H]`."""
+    """`silu(x[..., :H]) * x[..., H:]`: SwiGLU of a fused gate and up projection.
+
+    Args:
+        x (Tensor): `[..., 2H]` with the **gate first**, in fp16, bf16, fp32 or fp64.
+
+    Returns:
+        `[..., H]`, of the type of `x`.
+
+    Example:
+        >>> torch_ext.functional.swiglu_packed(torch.randn(8, 512)).shape
+        torch.Size([8, 256])
+    """
     check_tensors("swiglu_packed", x=x)
     result: Tensor = _swiglu_packed(x)
     return result

@@ -20,7 +20,22 @@ _DROP_INS: dict[type[Module], type[Module]] = {
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """Modules go by their names in `named_modules()`. Those we have no op for are in neither."""
+    """What `patch` returns. Printing it gives a summary, in which a stack's layers share a line.
+
+    Modules go by their names in `named_modules()`. One that we have no operator for is not listed.
+
+    Attributes:
+        patched (list of str): The modules that now run our operators.
+        skipped (dict from str to str): The modules that were left as they are, each with its
+            reason.
+
+    Example:
+        >>> model = torch.nn.ModuleDict({"a": torch.nn.RMSNorm(8), "b": torch.nn.RMSNorm(8)})
+        >>> model.b.forward = lambda x: x
+        >>> report = torch_ext.patch(model)
+        >>> report.patched, report.skipped
+        (['a'], {'b': 'its forward has been replaced on the instance'})
+    """
 
     patched: list[str]
     skipped: dict[str, str]  # The reason for each.
@@ -40,9 +55,24 @@ class Report:
 
 
 def patch(model: Module) -> Report:
-    """Makes `model` run our operators wherever they compute the same. In place and idempotent.
+    """Makes `model` run our operators wherever they compute the same thing.
 
-    Every module stays the object that it was, with its parameters, hooks and `state_dict` keys.
+    It works in place, and a second call changes nothing. Every module stays the object that it was,
+    with its parameters, hooks and `state_dict` keys.
+
+    Args:
+        model (Module): Any module. Its `MultiheadAttention`, `LSTM` and `RMSNorm` modules are
+            patched, and so are the attention, RMSNorm, gated MLPs and experts of transformers
+            models.
+
+    Returns:
+        A `Report` of what was patched, and why anything was skipped.
+
+    Example:
+        >>> torch_ext.patch(torch.nn.TransformerDecoderLayer(64, 4))
+        torch_ext.patch: 2 patched, 0 skipped
+          patched self_attn
+          patched multihead_attn
     """
     if not isinstance(model, Module):
         raise TypeError(f"patch: model must be a torch.nn.Module, but is {type(model).__name__}")

@@ -1,4 +1,4 @@
-"""The operators as functions, with autograd and autocast."""
+"""The operators as functions, with autograd and autocast unless a function says otherwise."""
 
 from torch_ext._ops.attention.function import scaled_dot_product_attention
 from torch_ext._ops.grouped.function import grouped_matmul, grouped_matmul_add_

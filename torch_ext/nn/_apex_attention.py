@@ -92,7 +92,23 @@ class _ApexAttention(torch.nn.Module):
         attn_mask: Tensor | None = None,
         is_training: bool | None = None,
     ) -> tuple[Tensor, None]:
-        """Takes time-major activations, `[length, batch, embed_dim]`. In both masks True hides."""
+        """Attends from Sq queries to Sk keys, in a time-major batch of B.
+
+        Args:
+            query (Tensor): `[Sq, B, E]`, of the parameters' type.
+            key (Tensor or None): For `EncdecMultiheadAttn`, `[Sk, B, E]` of that type, from which
+                both keys and values are projected. `SelfMultiheadAttn` ignores it.
+            value (Tensor or None): Ignored.
+            key_padding_mask (Tensor, optional): `[B, Sk]`, in bool or uint8: **non-zero hides**.
+                With `mask_additive` it is in fp32 or the type of `query`, and is added.
+            need_weights (bool): Ignored.
+            attn_mask (Tensor, optional): `[Sq, Sk]`, in bool or uint8: **non-zero hides**.
+            is_training (bool, optional): Whether dropout applies. None follows `train()` and
+                `eval()`.
+
+        Returns:
+            `(output, None)`. `output` has the shape and type of `query`.
+        """
         op = type(self).__name__
         check_tensors(op, query=query)
         check_optional_tensors(op, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
@@ -147,9 +163,34 @@ class _ApexAttention(torch.nn.Module):
 
 
 class SelfMultiheadAttn(_ApexAttention):
-    """Self-attention with its projections; `include_norm_add` adds a layer norm and a residual.
+    """Apex's self-attention with its projections, and optionally a layer norm and a residual.
 
-    `forward` ignores `key` and `value`. The rows of `in_proj_weight` are `[heads, 3, head_dim]`.
+    The parameters have Apex's names and layout: the rows of `in_proj_weight` are ordered as
+    `[heads, 3, head size]`, which is not PyTorch's order.
+
+    Args:
+        embed_dim (int): E, the width of the input and the output.
+        num_heads (int): The number of heads, which must divide E.
+        dropout (float): The dropout rate on the attention probabilities, and with
+            `include_norm_add` also on the output projection's result.
+        bias (bool): Whether the projections have biases.
+        include_norm_add (bool): If True, the output is
+            `query + dropout(attention(layer_norm(query)))`.
+        impl (str): `"fast"` or `"default"`. It chooses only the names of the norm's parameters, and
+            a checkpoint with either loads.
+        separate_qkv_params (bool): If True, `q_weight`, `k_weight` and `v_weight` replace
+            `in_proj_weight`, and likewise for the biases.
+        mask_additive (bool): If True, `key_padding_mask` is a float mask that is added.
+        device (device, optional): The parameters' device.
+        dtype (dtype, optional): The parameters' type.
+
+    Example:
+        >>> block = torch_ext.nn.SelfMultiheadAttn(64, 4, dropout=0.1, include_norm_add=True)
+        >>> x = torch.randn(10, 2, 64)  # length, batch, width
+        >>> padding = torch.arange(10) >= torch.tensor([[7], [10]])
+        >>> output, _ = block(x, None, None, key_padding_mask=padding)
+        >>> output.shape
+        torch.Size([10, 2, 64])
     """
 
     def __init__(
@@ -196,9 +237,28 @@ class SelfMultiheadAttn(_ApexAttention):
 
 
 class EncdecMultiheadAttn(_ApexAttention):
-    """Cross-attention with its projections; `include_norm_add` adds a layer norm and a residual.
+    """Apex's cross-attention with its projections, and optionally a layer norm and a residual.
 
-    `forward` takes K and V from `key`. The rows of `in_proj_weight_kv` are `[heads, 2, head_dim]`.
+    The parameters have Apex's names and layout: the rows of `in_proj_weight_kv` are ordered as
+    `[heads, 2, head size]`.
+
+    Args:
+        embed_dim (int): E, the width of both inputs and the output.
+        num_heads (int): The number of heads, which must divide E.
+        dropout (float): As for `SelfMultiheadAttn`.
+        bias (bool): Whether the projections have biases.
+        include_norm_add (bool): If True, the output is
+            `query + dropout(attention(layer_norm(query), key))`.
+        impl (str): As for `SelfMultiheadAttn`.
+        device (device, optional): The parameters' device.
+        dtype (dtype, optional): The parameters' type.
+
+    Example:
+        >>> block = torch_ext.nn.EncdecMultiheadAttn(64, 4)
+        >>> x, memory = torch.randn(10, 2, 64), torch.randn(12, 2, 64)
+        >>> output, _ = block(x, memory, memory)
+        >>> output.shape
+        torch.Size([10, 2, 64])
     """
 
     def __init__(

@@ -16,9 +16,31 @@ _OP = "MultiheadAttention"
 
 
 class MultiheadAttention(torch.nn.MultiheadAttention):
-    """`torch.nn.MultiheadAttention`. With `need_weights=False` its memory is linear in the lengths.
+    """A drop-in for `torch.nn.MultiheadAttention`, with its constructor and `state_dict`.
 
-    `is_causal` needs no `attn_mask`, and a query that sees no key gives zeros, not NaN.
+    Unlike PyTorch's, it needs no `attn_mask` beside `is_causal`, and a query that sees no key gets
+    zero probabilities, never NaN.
+
+    Args:
+        embed_dim (int): E, the width of the query and the output.
+        num_heads (int): H, which must divide E.
+        dropout (float): The dropout rate on the attention probabilities, in training mode.
+        bias (bool): Whether the input and output projections have biases.
+        add_bias_kv (bool): If True, a learned key and value are appended to each sequence.
+        add_zero_attn (bool): If True, a key and value of zeros are appended to each sequence.
+        kdim (int, optional): The width of `key`. None means E.
+        vdim (int, optional): The width of `value`. None means E.
+        batch_first (bool): If True, inputs and output are `[batch, length, width]`, and otherwise
+            `[length, batch, width]`.
+        device (device, optional): The parameters' device.
+        dtype (dtype, optional): The parameters' type.
+
+    Example:
+        >>> attention = torch_ext.nn.MultiheadAttention(64, 4, dropout=0.1, batch_first=True)
+        >>> x = torch.randn(2, 10, 64)
+        >>> output, weights = attention(x, x, x, need_weights=False, is_causal=True)
+        >>> output.shape, weights
+        (torch.Size([2, 10, 64]), None)
     """
 
     def forward(
@@ -32,6 +54,30 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         average_attn_weights: bool = True,
         is_causal: bool = False,
     ) -> tuple[Tensor, Tensor | None]:
+        """Projects the inputs, attends from Sq queries to Sk keys, and projects the result.
+
+        The shapes are for a batch of B without `batch_first`. One sequence may leave B out. In both
+        masks a bool or uint8 **non-zero hides**, and a mask in fp32 or the type of `query` is
+        added. Nested tensors go to PyTorch's `forward`, whatever `use_kernels` says.
+
+        Args:
+            query (Tensor): `[Sq, B, E]`, of the parameters' type.
+            key (Tensor): `[Sk, B, kdim]`, of that type.
+            value (Tensor): `[Sk, B, vdim]`, of that type.
+            key_padding_mask (Tensor, optional): `[B, Sk]`.
+            need_weights (bool): Whether to return the probabilities. That holds all the scores in
+                memory and rules out the fused kernels, so **pass False** unless you use them.
+            attn_mask (Tensor, optional): `[Sq, Sk]` or `[B * H, Sq, Sk]`.
+            average_attn_weights (bool): Whether the returned probabilities are averaged over heads.
+            is_causal (bool): If True, query i sees only keys 0 to i. With an `attn_mask` too, it is
+                a hint, as in PyTorch: the mask alone applies if there is a `key_padding_mask` or
+                `need_weights=True`, and otherwise the mask is ignored.
+
+        Returns:
+            `(output, weights)`. `output` has the shape and type of `query`. `weights` is None
+            without `need_weights`, and otherwise holds the probabilities after dropout:
+            `[B, Sq, Sk]` if averaged, or else `[B, H, Sq, Sk]`. Each appended key adds a column.
+        """
         check_tensors(_OP, query=query, key=key, value=value)
         check_optional_tensors(_OP, key_padding_mask=key_padding_mask, attn_mask=attn_mask)
         if query.is_nested or key.is_nested or value.is_nested:

@@ -9,10 +9,27 @@ from torch_ext._ops.grouped.function import grouped_linear
 
 
 class GroupedLinear(torch.nn.Module):
-    """One linear layer for each group of rows, as the experts of a mixture need.
+    """One linear layer for each group of rows, as the experts of a mixture-of-experts layer need.
 
-    If `weight` has a `main_grad` attribute, backward adds into that fp32 buffer, as Megatron-Core
-    expects. Optimisers and gradient clipping do not see it.
+    Args:
+        num_groups (int): G, the number of groups.
+        in_features (int): K, the width of the input.
+        out_features (int): N, the width of the output.
+        bias (bool): Whether each group has a bias.
+        device (device, optional): The parameters' device.
+        dtype (dtype, optional): The parameters' type.
+
+    Attributes:
+        weight (Parameter): `[G, N, K]`, each group initialised as `torch.nn.Linear` is. If it has a
+            `main_grad` attribute, an fp32 buffer of that shape, backward adds the weight's gradient
+            into that, as Megatron-Core expects.
+        bias (Parameter or None): `[G, N]`.
+
+    Example:
+        >>> experts = torch_ext.nn.GroupedLinear(3, 16, 24)
+        >>> counts = torch.tensor([5, 0, 7])
+        >>> experts(torch.randn(12, 16), counts.cumsum(0)).shape
+        torch.Size([12, 24])
     """
 
     bias: Parameter | None
@@ -44,6 +61,16 @@ class GroupedLinear(torch.nn.Module):
                 torch.nn.init.uniform_(self.bias[group], -bound, bound)
 
     def forward(self, x: Tensor, group_ends: Indices, *, allow_trailing: bool = False) -> Tensor:
+        """`y[rows] = x[rows] @ weight[g].T + bias[g]`, for the consecutive rows of each group `g`.
+
+        Args:
+            x (Tensor): `[T, K]`, of the parameters' type, with its rows sorted by group.
+            group_ends (Tensor or list of ints): As for `functional.grouped_matmul`.
+            allow_trailing (bool): As for `functional.grouped_matmul`. Trailing rows get no bias.
+
+        Returns:
+            `y`, `[T, N]`, of the type of `x`.
+        """
         return grouped_linear(x, self.weight, self.bias, group_ends, allow_trailing)
 
     def extra_repr(self) -> str:

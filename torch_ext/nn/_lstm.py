@@ -13,7 +13,29 @@ from torch_ext._ops.lstm.function import State, check_state, lstm, packed_lstm
 
 
 class LSTM(torch.nn.LSTM):
-    """`torch.nn.LSTM` that also takes `lengths`, so that a padded batch needs no packing."""
+    """A drop-in for `torch.nn.LSTM` that also takes `lengths`, so a padded batch needs no packing.
+
+    The constructor, the parameters and their initialisation are PyTorch's.
+
+    Args:
+        input_size (int): I, the features of each step.
+        hidden_size (int): H, the size of the cell state.
+        num_layers (int): L, the number of stacked layers.
+        bias (bool): Whether the gates have biases.
+        batch_first (bool): If True, the input and the output start with `[B, T]`, not `[T, B]`.
+        dropout (float): The dropout rate on the output of each layer but the last.
+        bidirectional (bool): If True, there are D = 2 directions, and otherwise 1.
+        proj_size (int): P, the size to which the hidden state is projected. 0 means no projection,
+            and then P is H.
+        device (device, optional): The parameters' device.
+        dtype (dtype, optional): The parameters' type.
+
+    Example:
+        >>> lstm = torch_ext.nn.LSTM(16, 32, bidirectional=True, batch_first=True)
+        >>> output, (h_n, c_n) = lstm(torch.randn(3, 5, 16), lengths=torch.tensor([2, 5, 0]))
+        >>> output.shape, h_n.shape
+        (torch.Size([3, 5, 64]), torch.Size([2, 3, 32]))
+    """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "LSTM":
         allow_tracing(LSTM)  # Not in __init__, which unpickling does not call.
@@ -25,6 +47,19 @@ class LSTM(torch.nn.LSTM):
         hx: State | None = None,
         lengths: Indices | None = None,
     ) -> tuple[Tensor | PackedSequence, State]:
+        """Runs `functional.lstm` with the module's parameters, on B sequences of up to T steps.
+
+        Args:
+            input (Tensor or PackedSequence): `[T, B, I]`, `[B, T, I]` with `batch_first`, or
+                `[T, I]` for one sequence. It has the parameters' type.
+            hx (tuple of two Tensors, optional): `(h_0, c_0)`, as for `functional.lstm`. For one
+                sequence they have no B.
+            lengths (Tensor or list of ints, optional): `[B]`, as for `functional.lstm`. It must be
+                None for a `PackedSequence`.
+
+        Returns:
+            `(output, (h_n, c_n))`, as from `functional.lstm`. `output` is packed if `input` is.
+        """
         if hx is not None:
             check_state("LSTM", hx)
         if isinstance(input, PackedSequence):

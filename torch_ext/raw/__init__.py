@@ -1,4 +1,8 @@
-"""Explicit forward and backward passes with no autograd, in the originals' calling conventions."""
+"""Explicit forward and backward passes, in the calling conventions of the operators they replace.
+
+They have no autograd or autocast, and never fall back to PyTorch's kernels. Apex's 16 entry points
+also take a 0-dim CPU tensor for a number or a flag, and an empty tensor for no mask.
+"""
 
 from torch_ext.raw._apex_attention import (
     additive_mask_softmax_dropout_backward,

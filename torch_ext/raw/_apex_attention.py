@@ -8,6 +8,7 @@ from torch import Tensor
 
 from torch_ext._extension import bindings
 from torch_ext._ops.common.arguments import check_optional_tensors
+from torch_ext.raw._apex_docstrings import backward_docstring, forward_docstring
 
 # Callers pass Python scalars and 0-dim tensors alike.
 _Flag = bool | Tensor | None
@@ -35,7 +36,27 @@ def mask_softmax_dropout_forward(
     pad_mask: Tensor | None,
     p: _Rate,
 ) -> list[Tensor]:
-    """Returns Pd, M, P."""
+    """Apex's softmax over the keys with a padding mask, and then dropout. It applies no scale.
+
+    Args:
+        use_mask (bool): Whether `pad_mask` applies.
+        is_training (bool): False turns dropout off.
+        heads (int): H, the number of heads.
+        input (Tensor): The scores, `[B * H, Sq, Sk]`, in fp16, bf16, fp32 or fp64.
+        pad_mask (Tensor or None): `[B, Sk]`, in bool or uint8: **non-zero hides**.
+        p (float): The dropout rate, from 0 to 1.
+
+    Returns:
+        `[Pd, M, P]`, each with the shape of `input`. `P` is the softmax and `Pd` is
+        `P * M / (1 - p)`, both of the type of `input`. The dropout mask `M` is uint8, with 1 for
+        kept. Outside training, `Pd` equals `P`, and `M` is int8 and all ones.
+
+    Example:
+        >>> scores, padding = torch.randn(8, 10, 10), torch.arange(10) >= torch.tensor([[7], [10]])
+        >>> forward = torch_ext.raw.mask_softmax_dropout_forward
+        >>> Pd, M, P = forward(True, True, 4, scores, padding, 0.1)
+        >>> torch.testing.assert_close(Pd, P * M / 0.9)
+    """
     op = "mask_softmax_dropout_forward"
     mask = _mask(op, use_mask, pad_mask)
     return bindings.softmax_forward(op, input, mask, False, heads, p or 0.0, bool(is_training))
@@ -50,7 +71,27 @@ def mask_softmax_dropout_backward(
     pad_mask: Tensor | None,
     p: _Rate,
 ) -> Tensor:
-    """Returns dinput. The mask shows in P, and is not needed again."""
+    """The backward pass of `mask_softmax_dropout_forward`.
+
+    Args:
+        use_mask (bool): Ignored, as hidden keys are already zeros in `P`.
+        heads (int): As given to forward.
+        dout (Tensor): The gradient of `Pd`, with its shape and type.
+        P (Tensor): As returned by forward.
+        M (Tensor): As returned by forward. If it is int8, `p` is ignored.
+        pad_mask (Tensor or None): Ignored.
+        p (float): As given to forward, in training or not.
+
+    Returns:
+        The gradient of the scores, with the shape and type of `P`.
+
+    Example:
+        >>> from torch_ext.raw import mask_softmax_dropout_backward, mask_softmax_dropout_forward
+        >>> scores, dout = torch.randn(2, 8, 10, 10)
+        >>> Pd, M, P = mask_softmax_dropout_forward(False, True, 4, scores, None, 0.1)
+        >>> mask_softmax_dropout_backward(False, 4, dout, P, M, None, 0.1).shape
+        torch.Size([8, 10, 10])
+    """
     return bindings.softmax_backward("mask_softmax_dropout_backward", dout, P, M, heads, p or 0.0)
 
 
@@ -62,7 +103,26 @@ def additive_mask_softmax_dropout_forward(
     pad_mask: Tensor | None,
     p: _Rate,
 ) -> list[Tensor]:
-    """Returns Pd, M, P."""
+    """`mask_softmax_dropout_forward` with a float mask, which is added to the scores.
+
+    Args:
+        use_mask (bool): Whether `pad_mask` applies.
+        is_training (bool): False turns dropout off.
+        heads (int): H, the number of heads.
+        input (Tensor): The scores, `[B * H, Sq, Sk]`, in fp16, bf16, fp32 or fp64.
+        pad_mask (Tensor or None): `[B, Sk]`, in fp32 or the type of `input`.
+        p (float): The dropout rate, from 0 to 1.
+
+    Returns:
+        `[Pd, M, P]`, as from `mask_softmax_dropout_forward`.
+
+    Example:
+        >>> scores, bias = torch.zeros(1, 1, 3), torch.tensor([[0, 0, -torch.inf]])
+        >>> forward = torch_ext.raw.additive_mask_softmax_dropout_forward
+        >>> Pd, M, P = forward(True, True, 1, scores, bias, 0.1)
+        >>> P.tolist()
+        [[[0.5, 0.5, 0.0]]]
+    """
     op = "additive_mask_softmax_dropout_forward"
     mask = _mask(op, use_mask, pad_mask)
     return bindings.softmax_forward(op, input, mask, True, heads, p or 0.0, bool(is_training))
@@ -71,7 +131,27 @@ def additive_mask_softmax_dropout_forward(
 def additive_mask_softmax_dropout_backward(
     use_mask: _Flag, heads: _Count, dout: Tensor, P: Tensor, M: Tensor, p: _Rate
 ) -> Tensor:
-    """Returns dinput."""
+    """The backward pass of `additive_mask_softmax_dropout_forward`. The mask gets no gradient.
+
+    Args:
+        use_mask (bool): Ignored.
+        heads (int): As given to forward.
+        dout (Tensor): The gradient of `Pd`, with its shape and type.
+        P (Tensor): As returned by forward.
+        M (Tensor): As returned by forward. If it is int8, `p` is ignored.
+        p (float): As given to forward, in training or not.
+
+    Returns:
+        The gradient of the scores, with the shape and type of `P`.
+
+    Example:
+        >>> from torch_ext import raw
+        >>> scores, dout = torch.randn(2, 8, 10, 10)
+        >>> bias = torch.randn(2, 10)
+        >>> Pd, M, P = raw.additive_mask_softmax_dropout_forward(True, True, 4, scores, bias, 0.1)
+        >>> raw.additive_mask_softmax_dropout_backward(True, 4, dout, P, M, 0.1).shape
+        torch.Size([8, 10, 10])
+    """
     op = "additive_mask_softmax_dropout_backward"
     return bindings.softmax_backward(op, dout, P, M, heads, p or 0.0)
 
@@ -80,7 +160,11 @@ _EntryPoint = Callable[..., list[Tensor]]
 
 
 def _entry_point(
-    name: str, arguments: str, results: str, run: Callable[[dict[str, Any]], dict[str, Tensor]]
+    name: str,
+    arguments: str,
+    results: str,
+    run: Callable[[dict[str, Any]], dict[str, Tensor]],
+    docstring: str,
 ) -> _EntryPoint:
     """A function with these positional arguments, which `run` takes and answers by name."""
     names, returned = arguments.split(), results.split()
@@ -94,7 +178,7 @@ def _entry_point(
         return [found[result] for result in returned]
 
     entry_point.__name__ = entry_point.__qualname__ = name
-    entry_point.__doc__ = f"Returns {', '.join(returned)}."
+    entry_point.__doc__ = docstring
     parameters = [inspect.Parameter(n, inspect.Parameter.POSITIONAL_ONLY) for n in names]
     entry_point.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return entry_point
@@ -116,7 +200,8 @@ def _forward(name: str, tensors: str, results: str, is_additive: bool = False) -
         )
 
     arguments = f"use_mask use_time_mask is_training heads {tensors} pad_mask p"
-    return _entry_point(name, arguments, results, run)
+    docstring = forward_docstring(name, arguments.split(), results.split())
+    return _entry_point(name, arguments, results, run, docstring)
 
 
 def _backward(name: str, tensors: str, gradients_of: str) -> _EntryPoint:
@@ -127,7 +212,9 @@ def _backward(name: str, tensors: str, gradients_of: str) -> _EntryPoint:
         return {f"d{input}": gradient for input, gradient in gradients.items()}
 
     results = " ".join(f"d{input}" for input in gradients_of.split())
-    return _entry_point(name, f"heads dout context Pd {tensors} p", results, run)
+    arguments = f"heads dout context Pd {tensors} p"
+    docstring = backward_docstring(name, arguments.split(), gradients_of.split())
+    return _entry_point(name, arguments, results, run, docstring)
 
 
 self_attn_forward = _forward("self_attn_forward", "x Wqkv Wo", "qkv P Pd M context out")

@@ -43,10 +43,38 @@ def scaled_dot_product_attention(
     enable_gqa: bool = False,
     key_padding_mask: Tensor | None = None,
 ) -> Tensor:
-    """PyTorch's function of this name, in which masks and dropout combine freely.
+    """`dropout(softmax(scale * query @ key.mT + masks)) @ value`, with padding as an argument.
 
-    In `attn_mask` True attends. In `key_padding_mask`, `[batch, keys]`, True hides. Floats are
-    added in both. A query that sees no key gives zeros.
+    This is `torch.nn.functional.scaled_dot_product_attention` with one more argument. Both masks,
+    `is_causal` and dropout combine freely. Below, B is the batch, H the heads, Sq and Sk the
+    numbers of queries and keys, and D and Dv the head sizes. There may be more or fewer leading
+    dimensions than B and H, and they broadcast.
+
+    Args:
+        query (Tensor): `[B, H, Sq, D]`, in fp16, bf16, fp32 or fp64.
+        key (Tensor): `[B, H, Sk, D]`, of the type of `query`.
+        value (Tensor): `[B, H, Sk, Dv]`, of the type of `query`.
+        attn_mask (Tensor, optional): Broadcasts to `[B, H, Sq, Sk]`. In a bool mask, **True
+            attends**. A mask in fp32 or the type of `query` is added to the scores. It may also be
+            `causal_lower_right(Sq, Sk)` or `causal_upper_left(Sq, Sk)` of
+            `torch.nn.attention.bias`.
+        dropout_p (float): The chance that a probability is dropped, from 0 to 1. As in PyTorch, it
+            applies whenever it is not 0, so pass 0 for evaluation.
+        is_causal (bool): If True, query i sees only keys 0 to i.
+        scale (float, optional): Multiplies the scores. None means 1 / sqrt(D).
+        enable_gqa (bool): If True, `key` and `value` may have fewer heads, whose number divides H.
+        key_padding_mask (Tensor, optional): `[B, Sk]`. In a bool or uint8 mask, **non-zero hides**
+            the key, in any pattern. A mask in fp32 or the type of `query` is added.
+
+    Returns:
+        `[B, H, Sq, Dv]`, of the type of `query`. A query that sees no key gives zeros.
+
+    Example:
+        >>> q, k, v = torch.randn(3, 2, 4, 10, 64)
+        >>> padding = torch.arange(10) >= torch.tensor([[7], [10]])
+        >>> attend = torch_ext.functional.scaled_dot_product_attention
+        >>> attend(q, k, v, dropout_p=0.1, is_causal=True, key_padding_mask=padding).shape
+        torch.Size([2, 4, 10, 64])
     """
     check_tensors(_OP, query=query, key=key, value=value)
     check_optional_tensors(_OP, attn_mask=attn_mask, key_padding_mask=key_padding_mask)

@@ -13,10 +13,24 @@ from torch_ext._ops.grouped.library import overload_for, uses_grouped_mm
 def grouped_matmul(
     x: Tensor, weight: Tensor, group_ends: Indices, *, allow_trailing: bool = False
 ) -> Tensor:
-    """Multiplies each group of the rows of `x`, `[T, K]`, by its matrix in `weight`, `[G, K, N]`.
+    """`y[rows] = x[rows] @ weight[g]`, for the consecutive rows of each group `g`.
 
-    `group_ends` holds each group's cumulative end. The last must be T; with `allow_trailing`, rows
-    past it are ignored and give zeros.
+    Args:
+        x (Tensor): `[T, K]`, in fp16, bf16, fp32 or fp64, with its rows sorted by group.
+        weight (Tensor): `[G, K, N]`, of the type of `x`. A `main_grad` attribute is ignored;
+            `nn.GroupedLinear` uses it.
+        group_ends (Tensor or list of ints): `[G]` integers, on the host or the device of `x`: each
+            group's **cumulative end**, as from `counts.cumsum(0)`. The last must be T.
+        allow_trailing (bool): If True, the last end may be less than T. The rows past it are
+            ignored whatever they hold, and give zeros in `y` and in the gradient of `x`.
+
+    Returns:
+        `y`, `[T, N]`, of the type of `x`.
+
+    Example:
+        >>> x, weight = torch.randn(12, 16), torch.randn(3, 16, 24)
+        >>> y = torch_ext.functional.grouped_matmul(x, weight, [5, 5, 12])  # 5, 0 and 7 rows
+        >>> torch.testing.assert_close(y[5:], x[5:] @ weight[2])
     """
     return grouped_linear(
         x, weight, None, group_ends, allow_trailing, is_transposed=True, honours_main_grad=False
@@ -51,9 +65,27 @@ def grouped_linear(
 def grouped_matmul_add_(
     grad: Tensor, x: Tensor, dy: Tensor, group_ends: Indices, *, allow_trailing: bool = False
 ) -> Tensor:
-    """`grad[g] += x[group g].T @ dy[group g]` in fp32, for every group. Returns `grad`.
+    """`grad[g] += x[rows].T @ dy[rows]` for each group `g`: a weight gradient, added in place.
 
-    `grad` is `[G, K, N]`, or any contiguous tensor of that many elements.
+    The sum is never rounded to 16 bits. The call has no autograd.
+
+    Args:
+        grad (Tensor): `[G, K, N]` with any strides that do not overlap, or any contiguous tensor of
+            that many elements, such as a view into a gradient bucket. It is fp32, or fp64 for fp64
+            inputs. An empty group's matrix is neither read nor written.
+        x (Tensor): `[T, K]`, in fp16, bf16, fp32 or fp64, with its rows sorted by group.
+        dy (Tensor): The gradient of the output, `[T, N]`, of the type of `x`.
+        group_ends (Tensor or list of ints): As for `grouped_matmul`.
+        allow_trailing (bool): If True, the last end may be less than T, and later rows are ignored.
+
+    Returns:
+        `grad`.
+
+    Example:
+        >>> x, dy = torch.ones(12, 16).bfloat16(), torch.ones(12, 24).bfloat16()
+        >>> grad = torch.zeros(3, 16, 24)
+        >>> torch_ext.functional.grouped_matmul_add_(grad, x, dy, [5, 5, 12])[:, 0, 0]
+        tensor([5., 0., 7.])
     """
     check_tensors("grouped_matmul_add_", grad=grad, x=x, dy=dy)
     dtype, ends = autocast_type(x), as_indices("grouped_matmul_add_", "group_ends", group_ends)

@@ -36,10 +36,43 @@ def lstm(
     training: bool = True,
     batch_first: bool = False,
 ) -> tuple[Tensor, State]:
-    """A multi-layer LSTM over a padded batch. Returns `(output, (h_n, c_n))`.
+    """A multi-layer LSTM over a padded batch, with a length for each sequence.
 
-    `weights` are in `torch.nn.LSTM`'s order. `lengths`, on the host or the device, end each
-    sequence: past them the output is zero and the state stands still. `c_0` may be fp32.
+    Below, T is the steps, B the batch, I the input size, H the hidden size, L the layers and D the
+    directions. P is the size of the projection, or H if there is none.
+
+    Args:
+        input (Tensor): `[T, B, I]`, in fp16, bf16, fp32 or fp64.
+        hx (tuple of two Tensors, or None): The first state: `h_0`, `[L * D, B, P]`, and `c_0`,
+            `[L * D, B, H]`, both indexed by `layer * D + direction`. They have the type of `input`,
+            but beside 16-bit input `c_0` may be fp32. None means zeros.
+        weights (sequence of Tensors): In the type of `input` and the order of `torch.nn.LSTM`'s
+            parameters. Each layer and direction has `W_ih`, `[4H, I]` in the first layer and
+            `[4H, D * P]` after it; `W_hh`, `[4H, P]`; optionally `b_ih` and `b_hh`, `[4H]`; and
+            optionally `W_hr`, `[P, H]`. The gates are in the order input, forget, cell, output.
+        lengths (Tensor or list of ints, optional): `[B]` integers from 0 to T, in any order, on the
+            host or the device of `input`. None gives every sequence T steps.
+        num_layers (int): L.
+        bidirectional (bool): If True, D is 2.
+        dropout (float): The dropout rate on the output of each layer but the last, from 0 to 1.
+        training (bool): False turns dropout off. Backward works either way.
+        batch_first (bool): If True, `input` and `output` start with `[B, T]`. The states do not
+            change.
+
+    Returns:
+        `(output, (h_n, c_n))`. `output` is `[T, B, D * P]`, with the forward direction first and
+        zeros past each length. `h_n` and `c_n` are each sequence's state after its own last step,
+        with the shapes and types of `h_0` and `c_0`. With no `hx`, `c_n` is fp32 under autocast,
+        and otherwise has the type of `input`.
+
+    Example:
+        >>> weights = list(torch.nn.LSTM(16, 32).parameters())
+        >>> x = torch.randn(5, 3, 16)
+        >>> output, (h_n, c_n) = torch_ext.functional.lstm(x, None, weights, lengths=[2, 5, 3])
+        >>> output.shape, h_n.shape
+        (torch.Size([5, 3, 32]), torch.Size([1, 3, 32]))
+        >>> torch.equal(h_n[0, 0], output[1, 0])  # The first sequence ends after two steps.
+        True
     """
     check_tensors("lstm", input=input)
     if input.dim() != 3:

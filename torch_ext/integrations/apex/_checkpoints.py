@@ -20,9 +20,22 @@ _ENCDEC: _Layout = {"in_proj_{}_q": 1, "in_proj_{}_kv": 2}
 
 
 def to_torch_state_dict(state: Mapping[str, Any], num_heads: int) -> dict[str, Any]:
-    """Converts every Apex attention module in `state`, which may be a whole model's.
+    """Converts the weights of Apex's attention modules for `torch.nn.MultiheadAttention`.
 
-    Other entries are passed on, and so are the norm's weights, for which PyTorch has no place.
+    Args:
+        state (mapping from str to Tensor): The `state_dict` of a `SelfMultiheadAttn` or an
+            `EncdecMultiheadAttn`, or of a model that holds some. It is not modified.
+        num_heads (int): The number of heads in every one of those modules.
+
+    Returns:
+        A new `state_dict`, with PyTorch's names and order of rows. Other entries are passed on. So
+        are the norm's weights of `include_norm_add`, for which PyTorch's module has no place.
+
+    Example:
+        >>> block = torch_ext.nn.SelfMultiheadAttn(64, 4, bias=True)
+        >>> state = torch_ext.integrations.apex.to_torch_state_dict(block.state_dict(), 4)
+        >>> torch.nn.MultiheadAttention(64, 4).load_state_dict(state)
+        <All keys matched successfully>
     """
     op, result = "to_torch_state_dict", _copy(state)
     prefixes = _prefixes(state, "out_proj_weight")
@@ -45,10 +58,26 @@ def to_torch_state_dict(state: Mapping[str, Any], num_heads: int) -> dict[str, A
 def from_torch_state_dict(
     state: Mapping[str, Any], num_heads: int, *, like: Module | None = None
 ) -> dict[str, Any]:
-    """Converts every torch.nn.MultiheadAttention in `state`, for a packed SelfMultiheadAttn.
+    """Converts the weights of `torch.nn.MultiheadAttention` for Apex's attention modules.
 
-    Pass the model that will load it as `like`, and each gets the layout that it has there:
-    packed, separate or encoder-decoder. Those that are PyTorch's there are left alone.
+    Args:
+        state (mapping from str to Tensor): The `state_dict` of a `MultiheadAttention`, or of a
+            model that holds some. It is not modified. Apex has no `kdim`, `vdim` or `add_bias_kv`,
+            so those raise an error.
+        num_heads (int): The number of heads in every one of those modules.
+        like (Module, optional): The model that will load the result. Each module then gets the
+            layout that it has there: packed, separate or encoder-decoder. One that is PyTorch's
+            there is left alone. None gives each the layout of a packed `SelfMultiheadAttn`.
+
+    Returns:
+        A new `state_dict`, with Apex's names and order of rows. Other entries are passed on.
+
+    Example:
+        >>> from torch_ext.integrations.apex import from_torch_state_dict
+        >>> state = torch.nn.MultiheadAttention(64, 4).state_dict()
+        >>> block = torch_ext.nn.EncdecMultiheadAttn(64, 4, bias=True)
+        >>> block.load_state_dict(from_torch_state_dict(state, 4, like=block))
+        <All keys matched successfully>
     """
     op, result = "from_torch_state_dict", _copy(state)
     targets = None if like is None else like.state_dict()

@@ -23,6 +23,7 @@ def self_attn_func(
     is_additive_mask: bool,
     p: float,
 ) -> Tensor:
+    """`raw.self_attn_bias_forward` with autograd, a scale, and a mask of either kind."""
     inputs = BlockInputs(x, in_weight=Wqkv, in_bias=bqkv, out_weight=Wo, out_bias=bo)
     options = BlockOptions("self_attn_func", heads, p, scale=float(scale))
     is_additive = is_additive_mask and not use_time_mask
@@ -45,6 +46,7 @@ def encdec_attn_func(
     mask: _Mask,
     p: float,
 ) -> Tensor:
+    """`raw.encdec_multihead_attn_forward` with autograd, a scale and optional biases."""
     inputs = BlockInputs(
         xq,
         in_weight=Wq,
@@ -72,6 +74,7 @@ def fast_self_attn_func(
     mask_additive: bool,
     p: float,
 ) -> Tensor:
+    """`raw.self_attn_bias_forward` with autograd, and a mask of either kind."""
     inputs = BlockInputs(x, in_weight=Wqkv, in_bias=bqkv, out_weight=Wo, out_bias=bo)
     options = BlockOptions("fast_self_attn_func", heads, p)
     is_time_mask = use_time_mask and not mask_additive
@@ -90,6 +93,7 @@ def fast_self_attn_norm_add_func(
     pad_mask: _Mask,
     p: float,
 ) -> Tensor:
+    """`raw.self_attn_norm_add_forward` with autograd."""
     inputs = BlockInputs(x, in_weight=Wqkv, out_weight=Wo, gamma=gamma, beta=beta)
     options = BlockOptions("fast_self_attn_norm_add_func", heads, p)
     return _block(inputs, options, is_training, pad_mask, use_time_mask)
@@ -107,6 +111,7 @@ def fast_encdec_attn_func(
     pad_mask: _Mask,
     p: float,
 ) -> Tensor:
+    """`raw.encdec_multihead_attn_forward` with autograd."""
     inputs = BlockInputs(xq, in_weight=Wq, memory=xkv, memory_weight=Wkv, out_weight=Wo)
     options = BlockOptions("fast_encdec_attn_func", heads, p)
     return _block(inputs, options, is_training, pad_mask, use_time_mask)
@@ -126,6 +131,7 @@ def fast_encdec_attn_norm_add_func(
     pad_mask: _Mask,
     p: float,
 ) -> Tensor:
+    """`raw.encdec_multihead_attn_norm_add_forward` with autograd."""
     inputs = BlockInputs(
         xq, in_weight=Wq, memory=xkv, memory_weight=Wkv, out_weight=Wo, gamma=gamma, beta=beta
     )
@@ -136,6 +142,7 @@ def fast_encdec_attn_norm_add_func(
 def fast_mask_softmax_dropout_func(
     is_training: bool, heads: int, inputs: Tensor, pad_mask: _Mask, mask_additive: bool, p: float
 ) -> Tensor:
+    """`raw.mask_softmax_dropout_forward` or its additive form, with autograd. Returns `Pd`."""
     op, heads = "fast_mask_softmax_dropout_func", int(heads)
     if inputs.dim() != 3 or heads <= 0 or inputs.shape[0] % heads != 0:
         raise ValueError(

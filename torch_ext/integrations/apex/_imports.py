@@ -31,9 +31,16 @@ _SUBMODULES = {
 
 
 def install() -> None:
-    """Makes `fast_multihead_attn` and `apex.contrib.multihead_attn` import ours, in this process.
+    """Makes `fast_multihead_attn` and `apex.contrib.multihead_attn` import ours.
 
-    Call it before they are imported. An installed Apex keeps all its other parts.
+    Call it before they are imported. It changes only this process and writes no file. An installed
+    Apex keeps all its other parts.
+
+    Example:
+        >>> torch_ext.integrations.apex.install()
+        >>> from apex.contrib.multihead_attn import SelfMultiheadAttn
+        >>> SelfMultiheadAttn is torch_ext.nn.SelfMultiheadAttn
+        True
     """
     for parent in ("apex", "apex.contrib"):
         if parent in sys.modules or find_spec(parent) is not None:
