@@ -1,4 +1,4 @@
-"""The examples, links and paths in the README and the docs."""
+"""The examples, links and paths in the pages at the root and under docs/."""
 
 import re
 
@@ -7,7 +7,8 @@ import pytest
 import torch_ext
 from tests.support.devices import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+README = ROOT / "README.md"
+PAGES = [README, ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
 def each_page(pages):
@@ -35,18 +36,36 @@ def test_examples_run_in_order(request, page, tmp_path, monkeypatch):
             exec(compile(example, str(page), "exec"), names)
 
 
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text())
+    return [((page.parent / (path or page.name)).resolve(), anchor) for path, anchor in found]
+
+
+def anchors(page):
+    """Those that GitHub gives to the headings."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
 @each_page(PAGES)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    broken = [
+        f"{file.name}#{anchor}"
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
 
 
 @each_page(PAGES)
 def test_paths_in_the_source_exist(page):
-    paths = re.findall(r"`((?:csrc|tests|tools|torch_ext|examples)/[\w./]*)`", page.read_text())
+    folders = "csrc|tests|tools|torch_ext|examples|docs|benchmarks"
+    paths = re.findall(rf"`((?:{folders})/[\w./]*)`", page.read_text())
     assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_links_to_every_page():
-    readme = PAGES[0].read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+    linked = {file for file, _ in links(README)}
+    assert [page.name for page in PAGES if page != README and page.resolve() not in linked] == []
