@@ -31,19 +31,19 @@ def choose_cuda() -> bool:
         return False
     home = cpp_extension.CUDA_HOME
     if torch.version.cuda is None:
-        obstacle = f"torch {torch.__version__} was built without CUDA"
+        reason = f"torch {torch.__version__} was built without CUDA"
     elif home is None or not Path(home, "bin", "nvcc").exists():
-        obstacle = f"nvcc was not found; install CUDA {torch.version.cuda} or set CUDA_HOME"
+        reason = f"nvcc was not found; install CUDA {torch.version.cuda} or set CUDA_HOME"
         if torch.cuda.device_count() > 0:
             raise SystemExit(
-                f"torch_ext: this machine has a GPU, but {obstacle}. "
+                f"torch_ext: this machine has a GPU, but {reason}. "
                 "To build for the CPU only, set TORCH_EXT_CUDA=0."
             )
     else:
         return True
     if wish == "1":
-        raise SystemExit(f"TORCH_EXT_CUDA=1 asks for the CUDA kernels, but {obstacle}")
-    print(f"torch_ext: leaving out the CUDA kernels: {obstacle}")
+        raise SystemExit(f"TORCH_EXT_CUDA=1 asks for the CUDA kernels, but {reason}")
+    print(f"torch_ext: leaving out the CUDA kernels: {reason}")
     return False
 
 

@@ -51,16 +51,21 @@ def by_hand(block: Any, x: Tensor, memory: Tensor | None, padding: Tensor) -> Te
 @torch.no_grad()
 def as_torch_module(block: Any, data: Data) -> nn.MultiheadAttention:
     """With the block's projections, whose rows are interleaved by head, in PyTorch's order."""
-    twin = data.module(nn.MultiheadAttention, block.embed_dim, block.num_heads, block.dropout)
+    torch_module = data.module(
+        nn.MultiheadAttention, block.embed_dim, block.num_heads, block.dropout
+    )
     for name in ("in_proj_weight", "in_proj_bias"):
         parts = [
             packed.unflatten(0, (block.num_heads, -1, HEAD_SIZE)).transpose(0, 1).flatten(0, 2)
             for packed_name, packed in block.named_parameters()
             if packed_name.startswith(name)
         ]
-        getattr(twin, name).copy_(torch.cat(parts))
-    twin.out_proj.weight, twin.out_proj.bias = block.out_proj_weight, block.out_proj_bias
-    return twin
+        getattr(torch_module, name).copy_(torch.cat(parts))
+    torch_module.out_proj.weight, torch_module.out_proj.bias = (
+        block.out_proj_weight,
+        block.out_proj_bias,
+    )
+    return torch_module
 
 
 def build(shape: Shape, data: Data) -> Workload:
@@ -70,12 +75,12 @@ def build(shape: Shape, data: Data) -> Workload:
     padding = data.padding(batch, memory_length or length, fill)
     kind = torch_ext.nn.SelfMultiheadAttn if memory is None else torch_ext.nn.EncdecMultiheadAttn
     block = make_block(kind, width, p, data)
-    twin = as_torch_module(block, data)
+    torch_module = as_torch_module(block, data)
 
     def with_torch_module() -> Tensor:
         query = _norm(block, x)
         source = query if memory is None else memory
-        return x + F.dropout(twin(query, source, source, padding, need_weights=False)[0], p)
+        return x + F.dropout(torch_module(query, source, source, padding, need_weights=False)[0], p)
 
     arguments = (block, x, memory, padding)
     peers = eager_and_compiled(by_hand, *arguments) | {"nn.MultiheadAttention": with_torch_module}
@@ -92,7 +97,7 @@ def build(shape: Shape, data: Data) -> Workload:
     return Workload(
         lambda: block(x, memory, memory, padding)[0],
         peers,
-        [*inputs, *block.parameters(), twin.in_proj_weight, twin.in_proj_bias],
+        [*inputs, *block.parameters(), torch_module.in_proj_weight, torch_module.in_proj_bias],
         flops=(flops, 3 * flops),
     )
 

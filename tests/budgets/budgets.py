@@ -125,7 +125,7 @@ COUNTS += [
     *row_kernel(
         "rms_norm_backward",
         rows.rms_norm,
-        "6 bytes leave time for 60. Each row reads gamma twice, and each block writes a share.",
+        "6 bytes leave time for 60. Each row reads gamma twice, and each CTA writes a partial.",
         ({"cols": 128}, 29.7),
         ({"cols": 1025}, 60),
         ({"cols": 7168}, 24.8),
@@ -136,7 +136,7 @@ COUNTS += [
     *row_kernel(
         "rms_norm_backward_quantised",
         rows.rms_norm_backward_quant,
-        "5 bytes leave time for 50. Each row reads gamma twice, and each block writes a share.",
+        "5 bytes leave time for 50. Each row reads gamma twice, and each CTA writes a partial.",
         ({"cols": 128}, 39.4),
         ({"cols": 4096}, 34.7),
         ({"cols": 4096, "to": torch.float8_e4m3fn}, 33.9),
@@ -224,7 +224,7 @@ COUNTS += [
     *row_kernel(
         "layer_norm_backward",
         rows.norm_and_residual,
-        "8 bytes leave time for 80. dy, gamma twice and the shares are the other traffic.",
+        "8 bytes leave time for 80. dy, gamma twice and the partials are the other traffic.",
         ({"tensors": 3}, 43.2),
         other_traffic=1.2,
     ),

@@ -52,11 +52,11 @@ def linear(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None, bias=True):
 def add(dtype, batch=3, *, trailing=0, k=16, n=24, counts=None, draw=normal):
     """Judged as an fp32 op, since nothing may be rounded to 16 bits on the way."""
     inputs = _routed(dtype, batch, counts, trailing, k, draw)
-    wide = accumulation_type(dtype)
+    opmath = accumulation_type(dtype)
     inputs["dy"] = draw(len(inputs["x"]), n, dtype=dtype)
-    inputs["grad"] = draw(len(inputs["group_ends"]), k, n, dtype=wide)
+    inputs["grad"] = draw(len(inputs["group_ends"]), k, n, dtype=opmath)
     ours = partial(functional.grouped_matmul_add_, allow_trailing=trailing > 0)
-    case = Case(ours, add_reference, inputs, wide, differentiable=False, writes=("grad",))
+    case = Case(ours, add_reference, inputs, opmath, differentiable=False, writes=("grad",))
     return case.but(sum_lengths={"output0": _largest_group(inputs)})
 
 

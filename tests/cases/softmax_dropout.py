@@ -51,8 +51,8 @@ def with_huge_mask(case, name, mask):
     """The reference adds `mask` in fp32. In fp16 it would lose the scores, and be no measure."""
 
     def reference(**inputs):
-        wide = inputs[name].to(accumulation_type(inputs[name].dtype))
-        return case.reference(**inputs | {name: wide})
+        opmath = inputs[name].to(accumulation_type(inputs[name].dtype))
+        return case.reference(**inputs | {name: opmath})
 
     return case.with_inputs(**{name: mask}).but(reference=reference)
 

@@ -75,9 +75,9 @@ def test_long_masks_agree_between_devices(accelerator, p):
 def test_the_generator_is_philox_with_7_rounds(device):
     """Random123's known answer for the key 0 and the counter 0, read one threshold at a time."""
     expected = struct.pack("<4I", 0x5F6FB709, 0x0D893F64, 0x4F121F81, 0x4F730A48)
-    scores, key = torch.zeros(16, device=device), torch.zeros(1, dtype=torch.int64, device=device)
+    scores, seed = torch.zeros(16, device=device), torch.zeros(1, dtype=torch.int64, device=device)
     kept = [
-        torch.ops.torch_ext.softmax_dropout(scores, None, key, threshold / 256, 1.0, False) != 0
+        torch.ops.torch_ext.softmax_dropout(scores, None, seed, threshold / 256, 1.0, False) != 0
         for threshold in range(1, 256)
     ]
     assert sum(kept).tolist() == list(expected)

@@ -146,8 +146,8 @@ def test_modules(device, name, dtype, training):
     info = databases()[1][getattr(torch.nn, name)]
     samples = info.module_inputs_func(info, "cpu", dtype, requires_grad=False, training=training)
     assert len(samples) > 5
-    cases = []
-    for sample in samples:
+
+    def with_new_parameters(sample):
         built, fed = sample.constructor_input, sample.forward_input
         ours, theirs = (
             getattr(package, name)(*built.args, **built.kwargs).train(training)
@@ -159,7 +159,8 @@ def test_modules(device, name, dtype, training):
         args = tree_map_only(torch.Tensor, lambda x: x / 8, fed.args)
         arguments = ((parameters, args, fed.kwargs), {})
         calls = (partial(call_module, module) for module in (ours, theirs))
-        cases.append(case_of(*calls, arguments, dtype))
-    # A bias has three or four gradients, which one incoming gradient may leave all near zero.
-    for case in cases:
-        check_as_one_call([case.but() for _ in range(3)], device)
+        return case_of(*calls, arguments, dtype)
+
+    # A parameter has a few elements, whose gradients one draw may leave all cancelled to near zero.
+    for draws in [[with_new_parameters(sample) for _ in range(3)] for sample in samples]:
+        check_as_one_call(draws, device)

@@ -17,20 +17,20 @@ def matmul(gpu, stages, dtype):
     a, b = exact_matrix(M, K, dtype), exact_matrix(K, N, dtype)
     out = torch.empty(M, N, dtype=dtype, device="sim")
     operands = (a.to("sim"), b.to("sim"), out, M, N, K)
-    launch(kernels.matmul, gpu, (4, 3), *operands, stages=stages, tile=64, depth=32)
+    launch(kernels.matmul, gpu, (4, 3), *operands, stages=stages, tile=64, tile_k=32)
     assert torch.equal(out.cpu(), (a.float() @ b.float()).to(dtype))
 
 
-def tma_reduce_add(dtype, out_dtype, tile, depth):
+def tma_reduce_add(dtype, out_dtype, tile, tile_k):
     a, b, c = exact_matrix(M, K, dtype), exact_matrix(K, N, dtype), exact_matrix(M, N, out_dtype)
     out = c.to("sim")
     boxes = (
-        Boxes(a.to("sim"), (tile, depth)),
-        Boxes(b.to("sim"), (depth, tile)),
+        Boxes(a.to("sim"), (tile, tile_k)),
+        Boxes(b.to("sim"), (tile_k, tile)),
         Boxes(out, (tile, tile)),
     )
     grid = (-(-M // tile), -(-N // tile))
-    launch(kernels.matmul_add, "h100", grid, *boxes, K, tile=tile, depth=depth)
+    launch(kernels.matmul_add, "h100", grid, *boxes, K, tile=tile, tile_k=tile_k)
     assert torch.equal(out.cpu(), c + (a.float() @ b.float()).to(out_dtype))
 
 

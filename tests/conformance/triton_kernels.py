@@ -22,12 +22,12 @@ TYPE_NAMES = {
 
 
 @triton.jit
-def matmul(a, b, out, m, n, k, tile: tl.constexpr, depth: tl.constexpr):
+def matmul(a, b, out, m, n, k, tile: tl.constexpr, tile_k: tl.constexpr):
     rows = tl.program_id(0) * tile + tl.arange(0, tile)[:, None]
     columns = tl.program_id(1) * tile + tl.arange(0, tile)[None, :]
     total = tl.zeros((tile, tile), tl.float32)
-    for first in range(0, k, depth):
-        steps = first + tl.arange(0, depth)
+    for first in range(0, k, tile_k):
+        steps = first + tl.arange(0, tile_k)
         left = tl.load(a + rows * k + steps[None, :], (rows < m) & (steps[None, :] < k), 0)
         right = tl.load(b + steps[:, None] * n + columns, (steps[:, None] < k) & (columns < n), 0)
         total = tl.dot(left, right, total)
@@ -44,11 +44,11 @@ def softmax(x, out, n, width: tl.constexpr):
 
 
 @triton.jit
-def matmul_add(a, b, out, k, tile: tl.constexpr, depth: tl.constexpr):
+def matmul_add(a, b, out, k, tile: tl.constexpr, tile_k: tl.constexpr):
     """out += a @ b, by TMA throughout."""
     row, column = tl.program_id(0) * tile, tl.program_id(1) * tile
     total = tl.zeros((tile, tile), tl.float32)
-    for first in range(0, k, depth):
+    for first in range(0, k, tile_k):
         total = tl.dot(a.load([row, first]), b.load([first, column]), total)
     out.atomic_add([row, column], total.to(out.dtype))
 

@@ -107,7 +107,7 @@ def test_raw_backward_uses_rstd_as_given(device, dtype, rstd_shape):
         {"normalized_shape": [6], "elementwise_affine": False},
     ],
 )
-def test_module_is_a_twin(device, options):
+def test_module_is_a_drop_in(device, options):
     ours = nn.RMSNorm(**options, device=device, dtype=torch.float64)
     theirs = torch.nn.RMSNorm(**options, dtype=torch.float64)
     assert_identical(ours.state_dict(), theirs.state_dict())

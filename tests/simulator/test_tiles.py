@@ -20,7 +20,7 @@ def inner_first(corner):
     return f"{{{', '.join(map(str, reversed(corner)))}}}"
 
 
-def load_box(tensor, box, corner, swizzle=0, extra_bytes=0):
+def tma_load(tensor, box, corner, swizzle=0, extra_bytes=0):
     """What shared memory holds afterwards."""
     size, tensor = torch.Size(box).numel(), tensor.to("sim")
     body = f"""{MBARRIER}
@@ -49,11 +49,11 @@ def test_box_loads_zeros_out_of_bounds(rank, corner):
     shape, box, corner = (3, 3, 3, 3, 12)[-rank:], (2, 2, 2, 2, 8)[-rank:], corner[-rank:]
     padded = torch.nn.functional.pad(numbered(*shape), (8,) * 2 * rank)
     window = tuple(slice(8 + first, 8 + first + n) for first, n in zip(corner, box, strict=True))
-    assert torch.equal(load_box(numbered(*shape), box, corner), padded[window])
+    assert torch.equal(tma_load(numbered(*shape), box, corner), padded[window])
 
 
 def test_swizzle_of_128_bytes_moves_each_chunk_by_its_row():
-    loaded = load_box(numbered(8, 32), (8, 32), (0, 0), swizzle=128).view(8, 8, 4)
+    loaded = tma_load(numbered(8, 32), (8, 32), (0, 0), swizzle=128).view(8, 8, 4)
     for row in range(8):
         assert torch.equal(loaded[row, torch.arange(8) ^ row], numbered(8, 8, 4)[row])
 
@@ -69,13 +69,13 @@ def test_box_store_stops_at_a_ragged_edge(reduces):
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: load_box(numbered(4, 8), (4, 8), (0, 1)), "misaligned offset of a box"),
-        (lambda: load_box(numbered(4, 8), (4, 8), (0,)), "has 2 dimensions, not 1"),
-        (lambda: load_box(numbered(4, 8), (4, 8), (0, 0), extra_bytes=16), "deadlock"),
-        (lambda: load_box(numbered(4, 9), (4, 8), (0, 0)), "misaligned stride"),
-        (lambda: load_box(numbered(4, 8), (4, 2), (0, 0)), "misaligned inner extent"),
-        (lambda: load_box(numbered(4, 8), (257, 4), (0, 0)), "must be from 1 to 256"),
-        (lambda: load_box(numbered(4, 16), (4, 16), (0, 0), swizzle=32), "more is illegal"),
+        (lambda: tma_load(numbered(4, 8), (4, 8), (0, 1)), "misaligned offset of a box"),
+        (lambda: tma_load(numbered(4, 8), (4, 8), (0,)), "has 2 dimensions, not 1"),
+        (lambda: tma_load(numbered(4, 8), (4, 8), (0, 0), extra_bytes=16), "deadlock"),
+        (lambda: tma_load(numbered(4, 9), (4, 8), (0, 0)), "misaligned stride"),
+        (lambda: tma_load(numbered(4, 8), (4, 2), (0, 0)), "misaligned inner extent"),
+        (lambda: tma_load(numbered(4, 8), (257, 4), (0, 0)), "must be from 1 to 256"),
+        (lambda: tma_load(numbered(4, 16), (4, 16), (0, 0), swizzle=32), "more is illegal"),
         (lambda: store_box(words(32).view(4, 8), (4, 8), (-1, 0)), "must not be negative"),
     ],
 )

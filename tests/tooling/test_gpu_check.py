@@ -23,8 +23,8 @@ def test_the_sweep_knows_every_tunable():
 
 def test_a_header_reaches_the_files_that_include_it():
     variant = next(v for v in sweep.variants() if v.name == "ROWS_BLOCK_THREADS")
-    names = {source.stem for source in variant.sources}
-    assert names == {"norm_backward", "norm_forward", "softmax_dropout"}
+    names = {f"{source.parent.name}/{source.stem}" for source in variant.sources}
+    assert names == {"norm/backward", "norm/forward", "softmax/softmax_dropout"}
 
 
 def stage_in(folder, seconds=600):
