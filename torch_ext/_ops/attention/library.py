@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torch_ext._kernels import current_mode
 from torch_ext._ops.attention.backends import (
     TABLE,
     AttentionCall,
@@ -13,6 +14,7 @@ from torch_ext._ops.attention.backends import (
     Switches,
     flash_takes,
 )
+from torch_ext._ops.attention.wrappers import is_inside_replacement, is_intercepted, is_replaced
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import (
@@ -26,6 +28,17 @@ from torch_ext._ops.common.compiler import untraced
 
 # PyTorch's kernels scale the -inf of a causal mask too, in fp32.
 _SMALLEST_SCALE = torch.finfo(torch.float32).tiny
+
+
+def pytorch_attention_is_wrapped() -> bool:
+    """Whether something intercepts `torch.nn.functional.scaled_dot_product_attention`.
+
+    Attention must then go through that function. `context_parallel` is one such thing: without it,
+    each rank would attend to its own shard alone.
+    """
+    if is_replaced():
+        return not is_inside_replacement()
+    return is_intercepted(current_mode() == "auto")
 
 
 def describe_attention(
