@@ -12,7 +12,7 @@ from torch import Tensor
 from torch_ext._extension import ops
 from torch_ext._ops import norm, softmax, swiglu
 from torch_ext._ops.attention import function as attention
-from torch_ext._ops.common.autograd import define_op
+from torch_ext._ops.common.autograd import register_composite
 from torch_ext._ops.grouped import function as grouped
 from torch_ext._ops.lstm import function as lstm
 
@@ -60,7 +60,7 @@ def _attention_block_forward(
     )
 
 
-define_op(
+register_composite(
     "attention_block_forward(Tensor?[] inputs, Tensor? keys, str op, int heads, float p, "
     "float? scale, bool is_causal, bool is_interleaved, bool is_batch_first, "
     "bool has_own_residual_type) -> Tensor[]",

@@ -1,5 +1,7 @@
 // The extension module, with the entry points of Paddle's LSTM and MindSpeed's grouped matmul-add.
 // Loading it also registers every op under torch.ops.torch_ext.
+#include <torch/csrc/autograd/function.h>
+
 #include "bindings/bindings.h"
 #include "ops/grouped/grouped_matmul.h"
 #include "ops/lstm/lstm.h"
@@ -79,11 +81,20 @@ void npu_groupmatmul_add_fp32(const Tensor& x, const Tensor& weight, const Tenso
                      /*allow_trailing=*/true);
 }
 
+// An owner of the autograd node whose hooks or backward pass this thread is running. Python has no
+// other way to own the node of a torch.autograd.Function.
+py::capsule hold_running_node() {
+  using Owner = decltype(torch::autograd::get_current_node());
+  return py::capsule(new Owner(torch::autograd::get_current_node()),
+                     [](void* owner) { delete static_cast<Owner*>(owner); });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_C, module) {
   bind_attention(module);
   bind_backends(module);
+  module.def("hold_running_node", hold_running_node);
   bind(module, "lstm_forward", lstm_forward, "input", "pre_state", "weight_list", "sequence_length",
        "num_layers", "is_bidirec", "dropout_prob", "is_test");
   bind(module, "lstm_backward", lstm_backward, "input", "pre_state", "weight_list",

@@ -210,7 +210,8 @@ def test_dropout_there_is_pytorchs_own(accelerator):
 @pytest.mark.parametrize("shape", [(2, 1, 1, 64), (1, 1, 64, 64)])
 def test_pytorch_gets_a_mask_without_its_repeats(accelerator, shape, monkeypatch):
     x, mask = normal(2, 4, 64, 8).to(accelerator), (normal(*shape) > 0).to(accelerator)
-    monkeypatch.setattr(torch.nn.functional, stock.__name__, lambda *args, **_: args[3])
+    monkeypatch.setattr(torch._C._nn, stock.__name__, lambda *args, **_: args[3])
+    monkeypatch.setattr(torch.nn.functional, stock.__name__, getattr(torch._C._nn, stock.__name__))
     assert attend(x, x, x, mask.expand(2, 4, 64, 64)).shape == shape
 
 

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from tests import cases
 from tests.cases import each
 from tests.support.case import DROPOUT_SEED, is_gradient, on_cpu
+from tests.support.derivatives import of_variables
 from tests.support.tolerance import assert_identical
 from torch_ext import functional, nn, raw
 
@@ -25,16 +26,8 @@ def forward(case, device):
 
 @each(cases.WITH_AUTOGRAD)
 def test_gradcheck(device, op):
-    case = op(torch.float64)
-    arguments = case.arguments(case.place(device))
-
-    def seeded(*variables):
-        torch.manual_seed(DROPOUT_SEED)
-        given = arguments | dict(zip(case.variables, variables, strict=True))
-        return tuple(tree_leaves(case.ours(**given)))
-
-    variables = [arguments[name] for name in case.variables]
-    assert torch.autograd.gradcheck(seeded, variables, fast_mode=True)
+    function, variables = of_variables(op(torch.float64), device)
+    assert torch.autograd.gradcheck(function, variables, fast_mode=True)
 
 
 @each(cases.WITH_AUTOGRAD)
@@ -79,17 +72,9 @@ def test_forward_without_autograd(device, op, mode):
 
 
 @each(cases.WITH_AUTOGRAD)
-def test_double_backward_is_a_clear_error(device, op):
-    leaves, outputs, fed = forward(op(torch.float32), device)
-    first, *others = leaves.values()
-
-    def penalise_gradient():
-        (gradient,) = torch.autograd.grad(outputs, first, fed, create_graph=True)
-        # With the ordinary loss beside it, a penalty cut off from the graph would pass unnoticed.
-        torch.autograd.grad(outputs[0].sum() + gradient.square().sum(), [first, *others])
-
-    with pytest.raises(RuntimeError, match=r"no double backward"):
-        penalise_gradient()
+def test_gradgradcheck(device, op):
+    function, variables = of_variables(op(torch.float64), device)
+    assert torch.autograd.gradgradcheck(function, variables, fast_mode=True)
 
 
 @each(cases.WITH_AUTOGRAD)

@@ -71,10 +71,23 @@ def test_the_weight_of_experts_whose_input_is_data(device):
     assert layer.weight.grad[:, 0, 0].tolist() == [2, 3]
 
 
-def test_frozen_attention_still_refuses_a_second_derivative():
-    layer = torch_ext.nn.MultiheadAttention(16, 2).requires_grad_(False)
-    x = normal(5, 3, 16).requires_grad_()
-    loss = layer(x, x, x, need_weights=False)[0].sum()
-    (slope,) = torch.autograd.grad(loss, x, create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiated twice"):
-        torch.autograd.grad(loss + slope.square().sum(), x)
+@pytest.mark.parametrize("is_cross", [False, True])
+def test_frozen_attention_has_a_second_derivative_without_its_inputs(device, is_cross):
+    layer = torch_ext.nn.MultiheadAttention(16, 2, dtype=torch.float64).requires_grad_(False)
+    layer.in_proj_bias.normal_().requires_grad_()
+    stock = torch.nn.MultiheadAttention(16, 2, dtype=torch.float64)
+    stock.load_state_dict(layer.state_dict())
+    start = normal(5, 3, 16, dtype=torch.float64)
+
+    def curvatures(layer, x, need_weights):
+        leaves = (x.requires_grad_(), layer.in_proj_bias)
+        query = x.clone()
+        memory = query.cos() if is_cross else query
+        out = layer(query, memory, memory, need_weights=need_weights)[0]
+        if not need_weights:
+            memory.detach().zero_()
+        slopes = torch.autograd.grad(out.square().sum(), leaves, create_graph=True)
+        return [g.cpu() for g in torch.autograd.grad(sum(s.square().sum() for s in slopes), leaves)]
+
+    ours = curvatures(layer.to(device), start.to(device, copy=True), need_weights=False)
+    torch.testing.assert_close(ours, curvatures(stock, start, need_weights=True))

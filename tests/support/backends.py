@@ -98,6 +98,8 @@ def exact_libraries():
 
     with (
         mock.patch.object(functional, "scaled_dot_product_attention", exact_attention),
+        # The builtin too, or the stand-in would count as a user's wrapper around it.
+        mock.patch.object(torch._C._nn, "scaled_dot_product_attention", exact_attention),
         mock.patch.object(functional, "dropout", no_dropout),
         mock.patch.object(functional, "layer_norm", exact_layer_norm),
         mock.patch.object(torch, "lstm", exact_lstm),

@@ -59,3 +59,18 @@ def run_interpreter(*arguments, **environment):
     merged = {name: value for name, value in (os.environ | environment).items() if value}
     command = [sys.executable, *arguments]
     return subprocess.run(command, cwd=ROOT, env=merged, capture_output=True, text=True)
+
+
+def run_two_ranks(worker, folder, *arguments):
+    """Runs a module under torchrun, with `folder` as its first argument.
+
+    The ranks meet through files and talk over loopback, so no port faces the network.
+    """
+    return run_interpreter(
+        *("-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"),
+        *("--rdzv-backend=c10d", "--rdzv-conf=store_type=file", f"--rdzv-endpoint={folder}/run"),
+        *("-m", worker.__name__, str(folder), *arguments),
+        GLOO_SOCKET_IFNAME="lo",
+        NCCL_SOCKET_IFNAME="lo",
+        TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1",
+    )

@@ -1,6 +1,7 @@
 """RMSNorm, its quantised backward passes, and dequantisation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,9 @@ from torch_ext._ops.common.arguments import (
     opmath_type,
 )
 from torch_ext._ops.common.autocast import autocast_type, cast
-from torch_ext._ops.common.autograd import Context, Gradients, define_function, final_derivative
+from torch_ext._ops.common.autograd import Context, Gradients, define_function
+from torch_ext._ops.common.formula import backward_needs_formula, formula_gradients
+from torch_ext._ops.common.sharding import Sharding, is_sharded, run_sharded
 
 # The devices on which this version of PyTorch runs its own rms_norm in fp32 under autocast.
 _AUTOCASTS_TO_FP32 = {
@@ -28,6 +31,26 @@ _AUTOCASTS_TO_FP32 = {
 _forward = ops.rms_norm_forward.default  # Looked up once: a tiny call would notice.
 
 
+def _normalised_dims(gamma: Tensor | None, shape: Sequence[int] | None) -> int:
+    return gamma.dim() if shape is None and gamma is not None else len(shape or ())
+
+
+def rms_norm_formula(
+    x: Tensor, gamma: Tensor | None, shape: Sequence[int] | None, eps: float
+) -> tuple[Tensor, Tensor]:
+    """With the arguments and results of the op `rms_norm`."""
+    wide = x.to(opmath_type(x.dtype))
+    dims = list(range(-_normalised_dims(gamma, shape), 0))
+    rstd = ((wide * wide).mean(dims, keepdim=True) + eps).rsqrt()
+    y = wide * rstd if gamma is None else wide * rstd * gamma
+    return y.to(x.dtype), rstd.detach()
+
+
+def _sharding(x: Tensor, gamma: Tensor | None, shape: Sequence[int] | None, **_: Any) -> Sharding:
+    rows = range(x.dim() - _normalised_dims(gamma, shape))
+    return Sharding({"x": rows}, [rows, rows])
+
+
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -35,23 +58,28 @@ class _RmsNorm(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         y, rstd = _forward(x, gamma, shape, eps)
         ctx.save_for_backward(x, rstd, gamma)
-        ctx.dims = len(shape or ())
+        ctx.shape, ctx.eps = shape, eps
         ctx.mark_non_differentiable(rstd)
         ctx.set_materialize_grads(False)
         return y, rstd
 
     @staticmethod
-    @final_derivative("rms_norm")
     def backward(ctx: Context, dy: Tensor | None, _: None) -> Gradients:
         if dy is None:
             return None, None, None, None
-        dx, dgamma = ops.rms_norm_backward.default(dy, *ctx.saved_tensors, ctx.dims)
+        x, rstd, gamma = ctx.saved_tensors
+        if backward_needs_formula(dy):
+            inputs = (x, gamma, ctx.shape, ctx.eps)
+            return formula_gradients(rms_norm_formula, inputs, ctx.needs_input_grad, dy, None)
+        dx, dgamma = ops.rms_norm_backward.default(dy, x, rstd, gamma, len(ctx.shape or ()))
         return dx, dgamma if ctx.needs_input_grad[1] else None, None, None
 
 
 _rms_norm = define_function(
     "rms_norm(Tensor x, Tensor? gamma, SymInt[]? shape, float eps) -> (Tensor, Tensor)",
     _RmsNorm,
+    rms_norm_formula,
+    _sharding,
 )
 
 
@@ -115,6 +143,19 @@ def rms_norm_forward(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tens
     return y, rstd
 
 
+def _run_by_rows(
+    op: Any, has_rows: list[bool], dy: Tensor, x: Tensor, rstd: Tensor, gamma: Tensor, *rest: Any
+) -> Any:
+    """A quantised backward pass. `has_rows` says which results have one row for each of `x`."""
+    if not is_sharded(dy, x, rstd, gamma, *rest):
+        return op(dy, x, rstd, gamma, *rest)
+    rows = range(x.dim() - gamma.dim())
+    outputs = [rows if each else () for each in has_rows]
+    named = {"dy": dy, "x": x, "rstd": rstd, "gamma": gamma}
+    named |= {f"option{i}": value for i, value in enumerate(rest)}
+    return run_sharded(op, named, Sharding({"x": rows, "dy": rows, "rstd": rows}, outputs))
+
+
 @torch.no_grad()
 def rms_norm_backward_quant(
     dy: Tensor,
@@ -158,7 +199,9 @@ def rms_norm_backward_quant(
         (torch.int8, torch.float32)
     """
     check_tensors("rms_norm_backward_quant", dy=dy, x=x, rstd=rstd, gamma=gamma)
-    dx, dgamma = ops.rms_norm_backward_quant.default(
+    dx, dgamma = _run_by_rows(
+        ops.rms_norm_backward_quant.default,
+        [True, False],
         dy,
         x,
         rstd,
@@ -202,7 +245,15 @@ def rms_norm_backward_quant_rowwise(
     """
     check_tensors("rms_norm_backward_quant_rowwise", dy=dy, x=x, rstd=rstd, gamma=gamma)
     storage = storage_type("rms_norm_backward_quant_rowwise", "dst_type", dst_type)
-    dx, dgamma, scale = ops.rms_norm_backward_quant_rowwise.default(dy, x, rstd, gamma, storage)
+    dx, dgamma, scale = _run_by_rows(
+        ops.rms_norm_backward_quant_rowwise.default,
+        [True, False, True],
+        dy,
+        x,
+        rstd,
+        gamma,
+        storage,
+    )
     return dx, dgamma, scale
 
 
@@ -247,11 +298,17 @@ def dequantize(
         raise TypeError(
             f"dequantize: codes must be {storage} for src_type {src_type!r}, but are {codes.dtype}"
         )
-    values: Tensor = ops.dequantize.default(
-        codes,
-        as_number("dequantize", "scale", scale, torch.float64),
-        None if offset is None else as_number("dequantize", "offset", offset),
-        div_mode is None or div_mode,
-        dtype,
+    arguments = {
+        "codes": codes,
+        "scale": as_number("dequantize", "scale", scale, torch.float64),
+        "offset": None if offset is None else as_number("dequantize", "offset", offset),
+        "div_mode": div_mode is None or div_mode,
+        "dtype": dtype,
+    }
+    op, axes = ops.dequantize.default, range(codes.dim())
+    values: Tensor = (
+        run_sharded(op, arguments, Sharding({"codes": axes, "scale": axes}, [axes]))
+        if is_sharded(codes, scale, offset)
+        else op(*arguments.values())
     )
     return values

@@ -1,5 +1,7 @@
 """Masked softmax with dropout."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,16 +12,60 @@ from torch_ext._ops.common.arguments import (
     check_optional_tensors,
     check_tensors,
     dropout_seeds,
+    opmath_type,
 )
 from torch_ext._ops.common.autograd import (
     Context,
     Gradients,
     define_function,
-    final_derivative,
     scatter,
 )
+from torch_ext._ops.common.dropout import dropout_formula
+from torch_ext._ops.common.formula import backward_needs_formula, formula_gradients
+from torch_ext._ops.common.sharding import Sharding
+from torch_ext._ops.common.snapshots import snapshot
 
 _forward = ops.softmax_dropout_forward.default  # Looked up once: a tiny call would notice.
+
+
+def masked_softmax(scores: Tensor, *masks: Tensor | None) -> Tensor:
+    """Softmax in ordinary PyTorch. A float mask is added, and in any other a non-zero hides.
+
+    Whatever a hidden score or its gradient holds has no effect, and a wholly hidden row is zeros.
+    """
+    for mask in masks:
+        if mask is not None and mask.is_floating_point():
+            scores = torch.where(mask == -torch.inf, -torch.inf, scores + mask.to(scores.dtype))
+        elif mask is not None:
+            scores = torch.where(mask.bool(), -torch.inf, scores)
+    is_hidden = scores == -torch.inf
+    scores = torch.where(is_hidden.all(-1, keepdim=True), 0, scores)
+    return torch.where(is_hidden, 0, scores.softmax(-1))
+
+
+def after_diagonal(scores: Tensor, diagonal: int = 0) -> Tensor:
+    """The causal mask: it hides the columns after i + `diagonal` from row i."""
+    rows, cols = (torch.arange(size, device=scores.device) for size in scores.shape[-2:])
+    return cols > rows[:, None] + diagonal
+
+
+def _formula(
+    scores: Tensor,
+    mask: Tensor | None,
+    seed: Tensor | None,
+    p: float,
+    scale: float,
+    is_causal: bool,
+) -> Tensor:
+    logits = scores.to(opmath_type(scores.dtype)) * scale
+    probabilities = masked_softmax(logits, mask, after_diagonal(scores) if is_causal else None)
+    return dropout_formula(probabilities, seed, p).to(scores.dtype)
+
+
+def _sharding(scores: Tensor, is_causal: bool, **_: Any) -> Sharding:
+    """A causal row must know its place among the others."""
+    rows = range(scores.dim() - (2 if is_causal else 1))
+    return Sharding({"scores": rows, "mask": rows}, [rows], seeds="key")
 
 
 class _SoftmaxDropout(torch.autograd.Function):
@@ -35,14 +81,16 @@ class _SoftmaxDropout(torch.autograd.Function):
     ) -> Tensor:
         results: list[Tensor] = _forward(scores, mask, seed, p, scale, is_causal)
         out, stats = results
-        ctx.save_for_backward(stats, scores, mask, seed)
+        ctx.save_for_backward(stats, scores, snapshot(ctx, mask), seed)
         ctx.p, ctx.scale, ctx.is_causal = p, scale, is_causal
         return out
 
     @staticmethod
-    @final_derivative("softmax_dropout")
     def backward(ctx: Context, grad_out: Tensor) -> Gradients:
         stats, scores, mask, seed = ctx.saved_tensors
+        if backward_needs_formula(grad_out):
+            inputs = (scores, mask, seed, ctx.p, ctx.scale, ctx.is_causal)
+            return formula_gradients(_formula, inputs, ctx.needs_input_grad, grad_out)
         _, wants_mask_grad, *others = ctx.needs_input_grad
         gradients = ops.softmax_dropout_backward.default(
             grad_out, stats, scores, mask, seed, ctx.p, ctx.scale, ctx.is_causal, wants_mask_grad
@@ -54,6 +102,8 @@ _softmax_dropout = define_function(
     "softmax_dropout(Tensor scores, Tensor? mask, Tensor? key, float p, float scale, "
     "bool is_causal) -> Tensor",
     _SoftmaxDropout,
+    _formula,
+    _sharding,
 )
 
 

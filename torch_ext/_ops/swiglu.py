@@ -4,15 +4,43 @@ import torch
 from torch import Tensor
 
 from torch_ext._extension import ops
-from torch_ext._ops.common.arguments import check_tensors
+from torch_ext._ops.common.arguments import check_tensors, opmath_type
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.common.autograd import (
     Context,
     Gradients,
     define_function,
-    final_derivative,
     needs_grad,
 )
+from torch_ext._ops.common.formula import (
+    backward_needs_formula,
+    check_on_meta,
+    formula_gradients,
+    needs_formula,
+)
+from torch_ext._ops.common.sharding import Sharding, is_sharded
+
+
+def _formula(input: Tensor, gate: Tensor) -> Tensor:
+    gate = gate.to(opmath_type(gate.dtype))
+    # Not `silu`, whose backward pass has no forward-mode derivative.
+    return (gate * gate.sigmoid() * input).to(input.dtype)
+
+
+def _packed_formula(x: Tensor) -> Tensor:
+    width = x.shape[-1] // 2
+    return _formula(x[..., width:], x[..., :width])
+
+
+def _sharding(input: Tensor, gate: Tensor) -> Sharding:
+    axes = range(input.dim())
+    return Sharding({"input": axes, "gate": axes}, [axes])
+
+
+def _packed_sharding(x: Tensor) -> Sharding:
+    """A shard of the columns would part the gates from their inputs."""
+    rows = range(x.dim() - 1)
+    return Sharding({"x": rows}, [rows])
 
 
 class _Swiglu(torch.autograd.Function):
@@ -23,8 +51,9 @@ class _Swiglu(torch.autograd.Function):
         return out
 
     @staticmethod
-    @final_derivative("swiglu")
     def backward(ctx: Context, grad_out: Tensor) -> Gradients:
+        if backward_needs_formula(grad_out):
+            return formula_gradients(_formula, ctx.saved_tensors, ctx.needs_input_grad, grad_out)
         return tuple(ops.swiglu_backward.default(grad_out, *ctx.saved_tensors))
 
 
@@ -36,13 +65,18 @@ class _SwigluPacked(torch.autograd.Function):
         return out
 
     @staticmethod
-    @final_derivative("swiglu_packed")
     def backward(ctx: Context, grad_out: Tensor) -> Gradients:
+        if backward_needs_formula(grad_out):
+            return formula_gradients(_packed_formula, ctx.saved_tensors, [True], grad_out)
         return (ops.swiglu_packed_backward.default(grad_out, *ctx.saved_tensors),)
 
 
-_swiglu = define_function("swiglu(Tensor input, Tensor gate) -> Tensor", _Swiglu)
-_swiglu_packed = define_function("swiglu_packed(Tensor x) -> Tensor", _SwigluPacked)
+_swiglu = define_function(
+    "swiglu(Tensor input, Tensor gate) -> Tensor", _Swiglu, _formula, _sharding
+)
+_swiglu_packed = define_function(
+    "swiglu_packed(Tensor x) -> Tensor", _SwigluPacked, _packed_formula, _packed_sharding
+)
 
 
 def swiglu(input: Tensor, *, gate: Tensor, out: Tensor | None = None) -> Tensor:
@@ -69,20 +103,33 @@ def swiglu(input: Tensor, *, gate: Tensor, out: Tensor | None = None) -> Tensor:
         wider = torch.promote_types(input.dtype, gate.dtype)
         input, gate = input.to(wider), gate.to(wider)
     if out is not None:
+        if needs_formula(input, gate, out) or is_sharded(input, gate, out):
+            return _copy_into(out, input, gate)
         return swiglu_into(out, input, gate)
     result: Tensor = _swiglu(input, gate)
     return result
 
 
 def swiglu_into(out: Tensor, input: Tensor, gate: Tensor) -> Tensor:
+    _check_out(out, input, gate)
+    ops.swiglu_forward_out.default(input, gate, out)
+    return out
+
+
+def _copy_into(out: Tensor, input: Tensor, gate: Tensor) -> Tensor:
+    """For tensors that the kernel cannot write to."""
+    _check_out(out, input, gate)
+    check_on_meta(ops.swiglu_forward_out.default, (input, gate, out))
+    return out.copy_(_swiglu(input, gate))
+
+
+def _check_out(out: Tensor, input: Tensor, gate: Tensor) -> None:
     check_tensors("swiglu", out=out)
     if needs_grad(input, gate, out):
         raise RuntimeError(
             "swiglu: out cannot be given when input, gate or out requires a gradient. "
             "Leave it out, or call under torch.no_grad()."
         )
-    ops.swiglu_forward_out.default(input, gate, out)
-    return out
 
 
 def swiglu_packed(x: Tensor) -> Tensor:

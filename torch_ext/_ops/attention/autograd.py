@@ -1,21 +1,36 @@
 """The differentiable ops of attention on our kernels: the core, and the whole block."""
 
+import functools
 import re
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from torch_ext._extension import ops
+from torch_ext._ops.attention.block_arguments import BlockInputs, BlockOptions
+from torch_ext._ops.attention.formula import attention_formula, block_formula
 from torch_ext._ops.common.autograd import (
     Context,
     Gradients,
     define_function,
     define_op,
-    final_derivative,
     needs_grad,
     scatter,
 )
+from torch_ext._ops.common.formula import backward_needs_formula, formula_gradients
+from torch_ext._ops.common.sharding import Axes, Sharding
+from torch_ext._ops.common.snapshots import snapshot
+from torch_ext._ops.common.split_backward import allow_split_backward
+
+__all__ = [
+    "ATTENTION_SHARDING",
+    "BlockInputs",
+    "BlockOptions",
+    "attention_block_op",
+    "attention_op",
+]
 
 
 class _Attention(torch.autograd.Function):
@@ -32,21 +47,24 @@ class _Attention(torch.autograd.Function):
         scale: float | None,
         causal: int,
     ) -> Tensor:
-        operands = (query, key, value, mask, padding, seed)
         ctx.options = {"p": p, "scale": scale, "causal": causal}
         keeps_remainder = any(ctx.needs_input_grad) and not query.is_cpu
         results: list[Tensor] = ops.attention_forward.default(
-            *operands, **ctx.options, keeps_remainder=keeps_remainder
+            query, key, value, mask, padding, seed, **ctx.options, keeps_remainder=keeps_remainder
         )
         out, stats, remainder = results
         # Only the fused backward reads the output. Otherwise the caller may change it in place.
         output = (out, remainder) if remainder.dim() > 1 else (None, None)
-        ctx.save_for_backward(*output, stats, *operands)
+        masks = (snapshot(ctx, mask), snapshot(ctx, padding))
+        ctx.save_for_backward(*output, stats, query, key, value, *masks, seed)
         return out
 
     @staticmethod
-    @final_derivative("scaled_dot_product_attention")
     def backward(ctx: Context, grad_out: Tensor) -> Gradients:
+        if backward_needs_formula(grad_out):
+            _out, _remainder, _stats, *operands = ctx.saved_tensors
+            formula = functools.partial(attention_formula, **ctx.options)
+            return formula_gradients(formula, operands, ctx.needs_input_grad, grad_out)
         _query, _key, _value, wants_mask, wants_padding, *others = ctx.needs_input_grad
         gradients = ops.attention_backward.default(
             grad_out, *ctx.saved_tensors, **ctx.options, wants_mask_grad=(wants_mask, wants_padding)
@@ -54,56 +72,80 @@ class _Attention(torch.autograd.Function):
         return scatter(gradients, (True, True, True, wants_mask, wants_padding, *others))
 
 
+_BY_HEAD = (0, 1)  # batch and heads
+ATTENTION_SHARDING = Sharding(
+    {
+        **dict.fromkeys(("query", "key", "value", "attn_mask"), _BY_HEAD),
+        "key_padding_mask": _BY_HEAD[:1],
+    },
+    [_BY_HEAD],
+    seeds="dropout_key",
+)
+
 attention_op = define_function(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
     "Tensor? key_padding_mask, Tensor? dropout_key, float p, float? scale, int causal) -> Tensor",
     _Attention,
+    attention_formula,
+    lambda **_: ATTENTION_SHARDING,
 )
 
 
-class BlockInputs(NamedTuple):
-    """The tensors of an attention block: csrc/ops/attention/block.h says what each is."""
+class _Zeros(torch.autograd.Function):
+    """Zeros of a tensor's shape, which take no memory, and whose gradient goes to that tensor."""
 
-    input: Tensor
-    in_weight: Tensor
-    out_weight: Tensor
-    in_bias: Tensor | None = None
-    out_bias: Tensor | None = None
-    memory: Tensor | None = None
-    memory_weight: Tensor | None = None
-    memory_bias: Tensor | None = None
-    gamma: Tensor | None = None
-    beta: Tensor | None = None
-    padding_mask: Tensor | None = None
-    time_mask: Tensor | None = None
+    @staticmethod
+    def forward(ctx: Context, tensor: Tensor) -> Tensor:
+        return tensor.new_zeros(()).expand(tensor.shape)
 
-
-class BlockOptions(NamedTuple):
-    op: str  # The name that messages open with.
-    heads: int
-    p: float
-    scale: float | None = None
-    is_causal: bool = False
-    is_interleaved: bool = True  # Packed rows are [heads, 3, head size], not [3, heads, head size].
-    is_batch_first: bool = False
-    has_own_residual_type: bool = False  # Under autocast, the input and output keep their type.
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Tensor:
+        return grad
 
 
 @torch.enable_grad()
-def _shape_of(tensor: Tensor) -> Tensor:
-    """Zeros that take no memory. They stay in the graph, so that a double backward is noticed."""
-    return tensor[:0].sum(dtype=tensor.dtype).expand(tensor.shape)
+def _stand_in(tensor: Tensor) -> Tensor:
+    zeros: Tensor = _Zeros.apply(tensor)  # type: ignore[no-untyped-call]
+    return zeros
 
 
-def _read_by_backward(inputs: BlockInputs, wanted: list[str]) -> BlockInputs:
-    """Of a frozen projection's input only the shape is kept, so that the caller may change it."""
-    if "in_weight" not in wanted and inputs.gamma is None:
-        inputs = inputs._replace(input=_shape_of(inputs.input))
-    if "memory_weight" not in wanted and inputs.memory is not None:
-        inputs = inputs._replace(memory=_shape_of(inputs.memory))
-    return inputs
+def _unread_sources(inputs: BlockInputs, wanted: list[str]) -> tuple[bool, bool]:
+    """Whether backward does without the values of the input, and of the memory."""
+    return (
+        "in_weight" not in wanted and inputs.gamma is None,
+        "memory_weight" not in wanted and inputs.memory is not None,
+    )
 
 
+def _read_by_backward(ctx: Context, inputs: BlockInputs) -> BlockInputs:
+    """A frozen projection's source is not saved, so that the caller may change it."""
+    drops_input, drops_memory = _unread_sources(inputs, ctx.wanted)
+    if drops_input:
+        inputs = inputs._replace(input=_stand_in(inputs.input))
+    if drops_memory and inputs.memory is not None:
+        inputs = inputs._replace(memory=_stand_in(inputs.memory))
+    if inputs.padding_mask is None and inputs.time_mask is None:
+        return inputs
+    padding, time = snapshot(ctx, inputs.padding_mask), snapshot(ctx, inputs.time_mask)
+    return inputs._replace(padding_mask=padding, time_mask=time)
+
+
+def _block_gradients_by_formula(
+    ctx: Context, inputs: BlockInputs, seeds: Tensor | None, state: Sequence[Tensor], grad: Tensor
+) -> Gradients:
+    # The order is that of kState, in csrc/ops/attention/block_ops.cpp. A norm puts three in front.
+    projections = state if inputs.gamma is None else state[3:]
+    unread = zip(projections, _unread_sources(inputs, ctx.wanted), strict=False)
+    projected = [projection if is_unread else None for projection, is_unread in unread]
+    options = BlockOptions(*[ctx.options[name] for name in BlockOptions._fields])
+
+    def formula(_options: None, seeds: Tensor | None, *tensors: Any) -> Tensor:
+        return block_formula(BlockInputs(*tensors), options, seeds, projected)
+
+    return formula_gradients(formula, (None, seeds, *inputs), ctx.needs_input_grad, grad)
+
+
+@allow_split_backward
 class _AttentionBlock(torch.autograd.Function):
     """The inputs come one by one, as autograd does not look into a tuple."""
 
@@ -119,15 +161,16 @@ class _AttentionBlock(torch.autograd.Function):
         _options, _seeds, *needs = ctx.needs_input_grad
         ctx.wanted = [name for name, need in zip(inputs._fields, needs, strict=True) if need]
         ctx.options = options
-        ctx.save_for_backward(*_read_by_backward(inputs, ctx.wanted), seeds, *state)
+        ctx.save_for_backward(*_read_by_backward(ctx, inputs), seeds, *state)
         return out
 
     @staticmethod
-    @final_derivative("attention")
     def backward(ctx: Context, grad_out: Tensor) -> Gradients:
         saved = iter(ctx.saved_tensors)
         inputs = {name: next(saved) for name in BlockInputs._fields}
         seeds, *state = saved
+        if backward_needs_formula(grad_out):
+            return _block_gradients_by_formula(ctx, BlockInputs(**inputs), seeds, state, grad_out)
         gradients = ops.multihead_attention_backward.default(
             grad_out, state, ctx.wanted, **inputs, seeds=seeds, **ctx.options
         )
@@ -151,7 +194,27 @@ def _run_block(*arguments: Any) -> Any:
     return _AttentionBlock.apply(given, seeds, *inputs)  # type: ignore[no-untyped-call]
 
 
-_attention_block = define_op(_BLOCK_SCHEMA, _run_block)
+def _run_block_formula(*arguments: Any) -> Tensor:
+    given = dict(zip(_BLOCK_ARGUMENTS, arguments, strict=True))
+    inputs = BlockInputs(*[given[name] for name in BlockInputs._fields])
+    options = BlockOptions(*[given[name] for name in BlockOptions._fields])
+    return block_formula(inputs, options, given["keys"])
+
+
+def _block_sharding(time_mask: Tensor | None, is_batch_first: bool, **_: Any) -> Sharding:
+    """By the batch. Every rank needs all of the weights, as their rows mix Q, K and V."""
+    batch = (0,) if is_batch_first else (None, 0)
+    time = (0,) if time_mask is not None and time_mask.dim() == 3 else ()
+    inputs: dict[str, Axes] = {
+        "input": batch,
+        "memory": batch,
+        "padding_mask": (0,),
+        "time_mask": time,
+    }
+    return Sharding(inputs, [batch], seeds="keys")
+
+
+_attention_block = define_op(_BLOCK_SCHEMA, _run_block, _run_block_formula, _block_sharding)
 
 
 def attention_block_op(inputs: BlockInputs, options: BlockOptions, seeds: Tensor | None) -> Tensor:

@@ -1,17 +1,27 @@
 """The modules' attention block: projections, attention, and optionally a norm and a residual."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from torch_ext._extension import bindings
 from torch_ext._ops.attention.autograd import BlockInputs, BlockOptions, attention_block_op
 from torch_ext._ops.attention.backends import AttentionCall, Causal
-from torch_ext._ops.attention.library import attend_in_pytorch, describe_attention, goes_to_pytorch
-from torch_ext._ops.attention.projections import Projection, project_heads, project_output
+from torch_ext._ops.attention.formula import block_around
+from torch_ext._ops.attention.library import (
+    attend_in_pytorch,
+    attend_through_wrapper,
+    describe_attention,
+    goes_to_pytorch,
+    pytorch_attention_is_wrapped,
+)
 from torch_ext._ops.common.arguments import dropout_seeds
 from torch_ext._ops.common.autocast import autocast_type, cast, widen_mask
 from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import Gpu, gpu_of, may_use_pytorch
+from torch_ext._ops.common.formula import check_on_meta
 
 
 def attention_block(inputs: BlockInputs, options: BlockOptions, training: bool) -> Tensor:
@@ -21,6 +31,12 @@ def attention_block(inputs: BlockInputs, options: BlockOptions, training: bool) 
         options = options._replace(has_own_residual_type=inputs.gamma is not None)
         inputs = _cast(inputs, autocast)
     x = inputs.input
+    if pytorch_attention_is_wrapped():
+        check_on_meta(
+            lambda *tensors: attention_block_op(BlockInputs(*tensors), options, None), inputs
+        )
+        attend = partial(attend_through_wrapper, causal=_causal(options))
+        return _around_pytorch(attend, inputs, options if training else options._replace(p=0.0))
     gpu = gpu_of(options.op, x.device)
     if gpu is not None and may_use_pytorch(*inputs):
         is_compiling = torch.compiler.is_compiling()
@@ -31,8 +47,12 @@ def attention_block(inputs: BlockInputs, options: BlockOptions, training: bool) 
         if goes_to_pytorch(options.op, x.device, call):
             if is_compiling:  # The op checks, and the compiler then drops it.
                 attention_block_op(inputs, options, None)
-            return _around_pytorch(call, inputs, in_effect)
+            return _around_pytorch(partial(attend_in_pytorch, call), inputs, in_effect)
     return attention_block_op(inputs, options, dropout_seeds(x, options.p, training, uses=2))
+
+
+def _causal(options: BlockOptions) -> Causal:
+    return Causal.UPPER_LEFT if options.is_causal else Causal.NONE
 
 
 def _cast(inputs: BlockInputs, dtype: torch.dtype) -> BlockInputs:
@@ -76,7 +96,7 @@ def _describe(
         sizes=(x.shape[1 - time], options.heads, x.shape[time], head_size, keys, head_size),
         mask=inputs.time_mask,
         padding=inputs.padding_mask,
-        causal=Causal.UPPER_LEFT if options.is_causal else Causal.NONE,
+        causal=_causal(options),
         scale=options.scale,
         p=options.p,
         differentiates=needs_grad(*inputs),
@@ -85,32 +105,16 @@ def _describe(
     )
 
 
-def _around_pytorch(call: AttentionCall, inputs: BlockInputs, options: BlockOptions) -> Tensor:
+def _around_pytorch(
+    attend: Callable[..., Tensor], inputs: BlockInputs, options: BlockOptions
+) -> Tensor:
     """Our op has a backward pass of its own, so it cannot hold PyTorch's attention."""
-    x = residual = inputs.input
-    if inputs.gamma is not None and inputs.beta is not None:
-        x = _layer_norm(x, inputs.gamma, inputs.beta).to(call.dtype)
-    projections = [Projection(x, inputs.in_weight, inputs.in_bias, parts=3)]
-    if inputs.memory is not None and inputs.memory_weight is not None:
-        of_memory = Projection(inputs.memory, inputs.memory_weight, inputs.memory_bias, parts=2)
-        projections = [projections[0]._replace(parts=1), of_memory]
-    layout = {"is_batch_first": options.is_batch_first}
-    q, k, v = project_heads(
-        projections, options.heads, is_interleaved=options.is_interleaved, **layout
-    )
 
-    mask = inputs.time_mask
-    if mask is not None:
-        mask = mask.unflatten(0, (-1, options.heads)) if mask.dim() == 3 else mask[None, None]
-    context = attend_in_pytorch(
-        call, q, k, v, mask, inputs.padding_mask, p=options.p, scale=options.scale, mask_hides=True
-    )
-    out = project_output(context, inputs.out_weight, inputs.out_bias, **layout)
-    if inputs.gamma is None:
-        return out
-    return residual + torch.nn.functional.dropout(out.to(residual.dtype), options.p)
+    def attend_heads(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+        padding = inputs.padding_mask
+        return attend(q, k, v, mask, padding, p=options.p, scale=options.scale, mask_hides=True)
 
+    def drop(x: Tensor) -> Tensor:
+        return torch.nn.functional.dropout(x, options.p)
 
-def _layer_norm(x: Tensor, gamma: Tensor, beta: Tensor) -> Tensor:
-    dtype = torch.promote_types(x.dtype, torch.promote_types(gamma.dtype, beta.dtype))
-    return torch.nn.functional.layer_norm(x.to(dtype), x.shape[2:], gamma.to(dtype), beta.to(dtype))
+    return block_around(attend_heads, drop, inputs, options)

@@ -1,5 +1,6 @@
 """`scaled_dot_product_attention`: from its arguments to a call on the chosen backend."""
 
+import functools
 import math
 import sys
 from typing import Any
@@ -8,13 +9,15 @@ import torch
 from torch import Tensor
 
 from torch_ext._extension import bindings
-from torch_ext._ops.attention.autograd import attention_op
+from torch_ext._ops.attention.autograd import ATTENTION_SHARDING, attention_op
 from torch_ext._ops.attention.backends import Causal
 from torch_ext._ops.attention.broadcast import batch_shape, fold, fold_mask, heads_of
 from torch_ext._ops.attention.library import (
     attend_in_pytorch,
+    attend_through_wrapper,
     describe_attention,
     goes_to_pytorch,
+    pytorch_attention_is_wrapped,
 )
 from torch_ext._ops.common.arguments import (
     as_float,
@@ -27,6 +30,8 @@ from torch_ext._ops.common.autocast import autocast_type, cast, widen_mask
 from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import gpu_of, may_use_pytorch
 from torch_ext._ops.common.errors import ShapeError
+from torch_ext._ops.common.formula import check_on_meta
+from torch_ext._ops.common.sharding import is_sharded, run_sharded
 
 _OP = "scaled_dot_product_attention"
 
@@ -145,7 +150,18 @@ def _attend(
 ) -> Tensor:
     """On the backend that is chosen. All but `padding` have 4 dimensions."""
     tensors = (query, key, value, mask, padding)
+    if pytorch_attention_is_wrapped():
+        check_on_meta(attention_op, (*tensors, None, p, scale, int(causal)))
+        return attend_through_wrapper(*tensors, p=p, scale=scale, causal=causal)
     gpu = gpu_of(_OP, query.device)
+    # Each rank may choose a backend for its shard, but PyTorch's dropout would give all one mask.
+    if gpu is not None and p == 0 and is_sharded(*tensors):
+        attend = functools.partial(
+            _attend, p=p, scale=scale, causal=causal, causal_bias=causal_bias, autocast=autocast
+        )
+        named = dict(zip(ATTENTION_SHARDING.inputs, tensors, strict=True))
+        sharded: Tensor = run_sharded(attend, named, ATTENTION_SHARDING)
+        return sharded
     if gpu is not None and may_use_pytorch(*tensors) and (padding is None or padding.dim() == 2):
         call = describe_attention(
             gpu,

@@ -1,6 +1,7 @@
 """Attention on PyTorch's fused kernels: the facts of a call, and its translation."""
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -112,8 +113,13 @@ def _switches() -> tuple[bool, bool, bool]:
     )
 
 
-@untraced
 def goes_to_pytorch(op: str, device: torch.device, call: AttentionCall) -> bool:
+    """Never from within a replacement of PyTorch's function, which would call us again."""
+    return not is_replaced() and _decide(op, device, call)
+
+
+@untraced
+def _decide(op: str, device: torch.device, call: AttentionCall) -> bool:
     return TABLE.decide(op, device, call)
 
 
@@ -161,11 +167,7 @@ def attend_in_pytorch(
     causal_bias: Tensor | None = None,
 ) -> Tensor:
     """The arguments have been checked. All but `padding` have 4 dimensions."""
-    bias = None if mask is None else _as_bias(mask, call.dtype, hides=mask_hides)
-    if padding is not None:
-        padding = _as_bias(padding[:, None, None], call.dtype, hides=True)
-        bias = padding if bias is None else bias + padding
-
+    bias = _merged_bias(mask, padding, call.dtype, mask_hides)
     batch, heads, _, size = query.shape
     key_heads = key.shape[1]
     enable_gqa = stacks_heads = False
@@ -191,6 +193,52 @@ def attend_in_pytorch(
         enable_gqa=enable_gqa,
     )
     return out.reshape(batch, heads, 1, -1) if stacks_heads else out
+
+
+def attend_through_wrapper(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    padding: Tensor | None,
+    *,
+    p: float,
+    scale: float | None,
+    causal: int,
+    mask_hides: bool = False,
+) -> Tensor:
+    """Any call, as a user of PyTorch's function would make it. The arguments have been checked."""
+    if padding is not None or mask_hides or (mask is not None and mask.is_floating_point()):
+        mask = _merged_bias(mask, padding, query.dtype, mask_hides)
+    if causal == Causal.LOWER_RIGHT or (causal and mask is not None):
+        queries, keys = query.shape[2], key.shape[2]
+        is_visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
+        is_visible = is_visible.tril(keys - queries if causal == Causal.LOWER_RIGHT else 0)
+        if mask is None or not mask.is_floating_point():
+            mask = is_visible if mask is None else mask & is_visible
+        else:
+            mask = torch.where(is_visible, mask, -math.inf)
+    # Only what differs from the defaults, as a wrapper may not take these keywords.
+    keywords: dict[str, Any] = {} if scale is None else {"scale": scale}
+    if query.shape[1] != key.shape[1]:
+        keywords["enable_gqa"] = True
+    is_causal = causal == Causal.UPPER_LEFT and mask is None
+    return torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, mask, p, is_causal, **keywords
+    )
+
+
+def _merged_bias(
+    mask: Tensor | None, padding: Tensor | None, dtype: torch.dtype, mask_hides: bool
+) -> Tensor | None:
+    bias = None if mask is None else _as_bias(mask, dtype, hides=mask_hides)
+    if padding is None:
+        return bias
+    by_key = _as_bias(padding[:, None, None], dtype, hides=True)
+    if bias is not None:
+        return bias + by_key
+    # Backward must not read the caller's own tensor, which torch.nn.MultiheadAttention copies.
+    return by_key.clone() if padding.is_floating_point() and torch.is_grad_enabled() else by_key
 
 
 def _as_bias(mask: Tensor, dtype: torch.dtype, hides: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """The projections on either side of attention, in plain PyTorch.
 
-They serve a block whose core is not ours to fuse: PyTorch's attention, or a softmax whose weights
-the caller wants back.
+They serve a block whose core is not ours to fuse: PyTorch's attention, the formula, or a softmax
+whose weights the caller wants back.
 """
 
 from typing import NamedTuple
@@ -18,19 +18,25 @@ class Projection(NamedTuple):
 
 
 def project_heads(
-    projections: list[Projection], heads: int, *, is_batch_first: bool, is_interleaved: bool = False
+    projections: list[Projection], heads: int, *, is_batch_first: bool
 ) -> list[Tensor]:
     """Q, K and V, as views of the shape `[batch, heads, length, head size]`."""
     results: list[Tensor] = []
     for source, weight, bias, parts in projections:
         packed = linear(source, weight, bias)
-        if is_interleaved:
-            results += packed.unflatten(2, (heads, parts, -1)).unbind(3)
-        else:
-            results += packed.unflatten(2, (parts, heads, -1)).unbind(2)
-    return [
-        part.transpose(1, 2) if is_batch_first else part.permute(1, 2, 0, 3) for part in results
-    ]
+        results += split_heads(packed, parts, heads, is_batch_first=is_batch_first)
+    return results
+
+
+def split_heads(
+    packed: Tensor, parts: int, heads: int, *, is_batch_first: bool, is_interleaved: bool = False
+) -> list[Tensor]:
+    """The parts of one projection, as views of the shape `[batch, heads, length, head size]`."""
+    if is_interleaved:
+        split = packed.unflatten(2, (heads, parts, -1)).unbind(3)
+    else:
+        split = packed.unflatten(2, (parts, heads, -1)).unbind(2)
+    return [part.transpose(1, 2) if is_batch_first else part.permute(1, 2, 0, 3) for part in split]
 
 
 def project_output(

@@ -1,5 +1,6 @@
 """Casts under autocast. They happen before the ops, to whichever type is current."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import TypeVar
 
 import torch
@@ -29,3 +30,10 @@ def widen_mask(mask: Tensor | None, dtype: torch.dtype | None) -> Tensor | None:
     if mask is None or dtype is None or mask.dtype == dtype:
         return mask
     return cast(mask, torch.float32)
+
+
+def without_autocast(like: Tensor) -> AbstractContextManager[object]:
+    """For PyTorch's ops on operands that have been cast already."""
+    if autocast_type(like) is None:
+        return nullcontext()
+    return torch.autocast(like.device.type, enabled=False)

@@ -1,53 +1,97 @@
-"""What the autograd Functions share."""
+"""Defines a differentiable op from its kernels, its formula and its sharding rule."""
 
 import functools
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from torch_ext._ops.common.autocast import without_autocast
 from torch_ext._ops.common.compiler import PLAIN_TYPES, save_dropout_seeds
+from torch_ext._ops.common.formula import check_on_meta, is_transformed, needs_formula, tensors_in
+from torch_ext._ops.common.sharding import Sharding, is_sharded, run_sharded
+from torch_ext._ops.common.split_backward import allow_split_backward
 
 Context = Any  # a Function's ctx, which takes any attribute
 Gradients = tuple[Tensor | None, ...]
+Op = Callable[..., Any]
 
 _library = torch.library.Library("torch_ext", "FRAGMENT")
+_ORDINARY_TYPES = frozenset({*PLAIN_TYPES, type(None), bool, int, float, str, tuple, torch.dtype})
 
 
-def define_op(schema: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Registers a differentiable op. Its body is a Function's `apply`, which export keeps whole."""
+def register_composite(schema: str, body: Op) -> Any:
+    """Registers an op that export keeps whole, and that autograd and vmap look into."""
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def run(*arguments: object) -> Any:
         if type(arguments[0]) not in PLAIN_TYPES:
             save_dropout_seeds()
-        return function(*arguments)
+        return body(*arguments)
 
-    _library.impl(name, run, "CompositeImplicitAutograd")
-    op: Callable[..., Any] = getattr(torch.ops.torch_ext, name).default
-    return op
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatched"):
+        _library.impl(name, run, key)
+    return getattr(torch.ops.torch_ext, name).default
 
 
-def define_function(schema: str, function: type[torch.autograd.Function]) -> Callable[..., Any]:
-    """`define_op` for a Function whose arguments are the op's.
+def define_op(
+    schema: str,
+    kernels: Op,
+    formula: Op,
+    sharding: Callable[..., Sharding],
+    direct: Op | None = None,
+) -> Op:
+    """Registers a differentiable op, and returns the function by which to call it.
 
-    A call that nothing traces or transforms goes straight to autograd: the way through the
-    dispatcher would be most of a short op's time.
+    `kernels` applies a Function, and `formula` gives the same results in ordinary PyTorch. Both
+    take the op's arguments in order. `sharding` takes them by name, and gives DTensors' rule.
+    `direct` is a quicker `kernels` for a call that nothing traces or transforms.
     """
-    op = define_op(schema, function.apply)
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    direct = direct or kernels
 
-    def call(*arguments: object) -> Any:
-        is_watched = (
+    def route(otherwise: Op, *arguments: Any) -> Any:
+        tensors = tensors_in(arguments)
+        if needs_formula(*tensors):
+            check_on_meta(kernels, arguments)
+            with without_autocast(tensors[0]):
+                return formula(*arguments)
+        if is_sharded(*tensors):
+            named = dict(zip(names, arguments, strict=False))
+            return run_sharded(call, named, sharding(**named))
+        return otherwise(*arguments)
+
+    # An exported program calls the op itself, so its body must choose too.
+    op = register_composite(schema, functools.partial(route, kernels))
+    names = [argument.name for argument in op._schema.arguments]
+
+    def call(*arguments: Any) -> Any:
+        # The way through the dispatcher would be most of a short op's time.
+        is_ordinary = not (
             torch.compiler.is_compiling()
             or torch.overrides.has_torch_function(arguments)
-            or torch._C._are_functorch_transforms_active()
+            or is_transformed()
             or torch._C._is_tracing()
-        )
-        return op(*arguments) if is_watched else apply(*arguments)
+        ) and (_ORDINARY_TYPES.issuperset(map(type, arguments)) or _are_plain(arguments))
+        return direct(*arguments) if is_ordinary else route(op, *arguments)
 
     return call
+
+
+def define_function(
+    schema: str,
+    function: type[torch.autograd.Function],
+    formula: Op,
+    sharding: Callable[..., Sharding],
+) -> Op:
+    """`define_op` for a Function whose arguments are the op's."""
+    allow_split_backward(function)
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return define_op(schema, function.apply, formula, sharding, direct=apply)
+
+
+def _are_plain(arguments: tuple[Any, ...]) -> bool:
+    return _ORDINARY_TYPES.issuperset(map(type, tensors_in(arguments)))
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:
@@ -58,27 +102,3 @@ def scatter(values: Iterable[Tensor], wanted: Iterable[bool]) -> Gradients:
     """Puts the gradients that an op returned in the places that wanted one."""
     remaining = iter(values)
     return tuple(next(remaining) if is_wanted else None for is_wanted in wanted)
-
-
-def final_derivative(op: str) -> Callable[[Callable[..., Gradients]], Callable[..., Gradients]]:
-    """Marks a backward pass whose results raise an error if they are differentiated in turn.
-
-    torch's once_differentiable stays silent unless the incoming gradient requires one.
-    """
-
-    def refuse(_: object) -> NoReturn:
-        raise RuntimeError(f"{op}: cannot be differentiated twice: it has no double backward")
-
-    def decorate(backward: Callable[..., Gradients]) -> Callable[..., Gradients]:
-        @functools.wraps(backward)
-        def guarded(ctx: Context, *grad_outputs: Tensor) -> Gradients:
-            gradients = backward(ctx, *grad_outputs)
-            if torch.is_grad_enabled():
-                for gradient in gradients:
-                    if gradient is not None and gradient.grad_fn is not None:
-                        gradient.grad_fn.register_prehook(refuse)
-            return gradients
-
-        return guarded
-
-    return decorate

@@ -14,6 +14,7 @@ from torch import Tensor
 from torch_ext._extension import bindings
 from torch_ext._kernels import current_mode
 from torch_ext._ops.common.compiler import PLAIN_TYPES, untraced
+from torch_ext._ops.common.formula import is_transformed
 
 
 class Facts(Hashable, Protocol):
@@ -93,7 +94,8 @@ class Table(Generic[Call]):
 def may_use_pytorch(*tensors: Tensor | None) -> bool:
     """Whether a call on these tensors may go to PyTorch at all.
 
-    What is exported or traced keeps our ops, since it may run on another device.
+    What is exported or traced keeps our ops, since it may run on another device. What is
+    transformed takes the formula, since PyTorch's fused kernels lack some derivatives.
     """
     if current_mode() != "auto":
         return False
@@ -105,11 +107,7 @@ def may_use_pytorch(*tensors: Tensor | None) -> bool:
 
 @untraced
 def _is_recorded() -> bool:
-    return bool(
-        torch.compiler.is_exporting()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-    )
+    return torch.compiler.is_exporting() or torch._C._is_tracing() or is_transformed()
 
 
 @untraced

@@ -6,15 +6,18 @@ import torch
 from torch import Tensor
 
 from torch_ext._extension import ops
-from torch_ext._ops.common.autocast import cast
+from torch_ext._ops.common.autocast import cast, without_autocast
 from torch_ext._ops.common.autograd import (
     Context,
     Gradients,
     define_function,
-    final_derivative,
     needs_grad,
 )
+from torch_ext._ops.common.formula import backward_needs_formula, gradients_need_formula
 from torch_ext._ops.common.host_reads import allow_host_indices
+from torch_ext._ops.common.sharding import Sharding
+from torch_ext._ops.common.snapshots import snapshot
+from torch_ext._ops.grouped.formula import grouped_matmul_formula, grouped_weight_grad_formula
 from torch_ext._ops.grouped.library import overload_for
 from torch_ext._ops.grouped.main_grad import add_to_main_grad
 
@@ -56,11 +59,13 @@ class _GroupedMatmul(torch.autograd.Function):
         )
         wants_dx, wants_grad_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(
-            x if wants_grad_weight else None, matrices if wants_dx else None, group_ends
+            x if wants_grad_weight else None,
+            matrices if wants_dx else None,
+            snapshot(ctx, group_ends),
         )
         ctx.is_column_major = matrices.stride(1) < matrices.stride(2)
         ctx.allow_trailing, ctx.is_linear = allow_trailing, is_linear
-        ctx.uses_grouped_mm = uses_grouped_mm
+        ctx.dtype, ctx.uses_grouped_mm = dtype, uses_grouped_mm
         ctx.weight_grad_is_float32 = _grad_type(weight) == torch.float32
         ctx.bias_grad_is_float32 = _grad_type(bias) == torch.float32
         # An attribute, as FSDP2 shows main_grad only during backward.
@@ -68,9 +73,10 @@ class _GroupedMatmul(torch.autograd.Function):
         return y
 
     @staticmethod
-    @final_derivative("grouped_matmul")
     def backward(ctx: Context, dy: Tensor) -> Gradients:
         x, weight, group_ends = ctx.saved_tensors
+        if backward_needs_formula(dy):
+            return *_backward_by_formula(ctx, dy, x, weight, group_ends), *[None] * 6
         groups = (group_ends, ctx.allow_trailing)
         wants_dx, wants_grad_weight, wants_grad_bias, *_ = ctx.needs_input_grad
         dx = grad_weight = grad_bias = None
@@ -93,6 +99,39 @@ class _GroupedMatmul(torch.autograd.Function):
         return dx, grad_weight, grad_bias, None, None, None, None, None, None
 
 
+def _backward_by_formula(
+    ctx: Context, dy: Tensor, x: Tensor, weight: Tensor, group_ends: Tensor
+) -> Gradients:
+    """Written out, since forward saves an operand only if the other needs a gradient."""
+    groups = (group_ends, ctx.allow_trailing)
+    wants_dx, wants_grad_weight, wants_grad_bias, *_ = ctx.needs_input_grad
+    has_main_grad = getattr(ctx.parameter, "main_grad", None) is not None
+    adds_to_main_grad = has_main_grad and not gradients_need_formula(dy)
+    dx = grad_weight = grad_bias = None
+    with without_autocast(dy):
+        if wants_dx and adds_to_main_grad:  # The gradient of a penalty on dx belongs there too.
+            options = (not ctx.is_linear, True, ctx.dtype)
+            dx = apply_with_main_grad(dy, ctx.parameter, None, *groups, *options, False)
+        elif wants_dx:
+            dx = grouped_matmul_formula(dy, weight, None, *groups, not ctx.is_linear)
+        rows, cols = (dy, x) if ctx.is_linear else (x, dy)
+        if wants_grad_weight and adds_to_main_grad:
+            grad_weight = add_to_main_grad(ctx, _grad_type(ctx.parameter), rows, cols, *groups)
+        elif wants_grad_weight:
+            grad_weight = grouped_weight_grad_formula(rows, cols, group_ends)
+        if wants_grad_bias:
+            ones = torch.ones(dy.shape[0], 1, dtype=dy.dtype, device=dy.device)
+            grad_bias = grouped_weight_grad_formula(ones, dy, group_ends)[:, 0]
+    return dx, grad_weight, grad_bias
+
+
+def _sharding(is_linear: bool, **_: Any) -> Sharding:
+    """By the output's features. The ends count the rows of all of `x`, so those stay together."""
+    features = (None, 0)
+    weight = features if is_linear else (None, None, 0)
+    return Sharding({"weight": weight, "bias": features}, [features])
+
+
 def _grad_type(parameter: Tensor | None) -> torch.dtype | None:
     if parameter is None:
         return None
@@ -106,6 +145,8 @@ grouped_matmul_op = define_function(
     "bool is_linear, bool honours_main_grad, ScalarType? dtype, bool uses_grouped_mm=False) "
     "-> Tensor",
     _GroupedMatmul,
+    grouped_matmul_formula,
+    _sharding,
 )
 
 

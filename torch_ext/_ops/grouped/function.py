@@ -1,11 +1,15 @@
 """Grouped matmul and grouped matmul-add, as functions."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from torch_ext._extension import ops
 from torch_ext._ops.common.arguments import Indices, as_indices, check_tensors
 from torch_ext._ops.common.autocast import autocast_type, cast
+from torch_ext._ops.common.formula import check_on_meta, needs_formula
+from torch_ext._ops.common.sharding import Sharding, is_sharded, run_sharded
 from torch_ext._ops.grouped.autograd import apply_with_main_grad, grouped_matmul_op
 from torch_ext._ops.grouped.library import overload_for, uses_grouped_mm
 
@@ -52,6 +56,10 @@ def grouped_linear(
     dtype, ends = autocast_type(x), as_indices("grouped_matmul", "group_ends", group_ends)
     x = cast(x, dtype)
     has_main_grad = honours_main_grad and hasattr(weight, "main_grad")
+    if has_main_grad and (
+        needs_formula(x, weight, bias, ends) or is_sharded(x, weight, bias, ends)
+    ):
+        has_main_grad = False  # The gradient goes to autograd.
     run = apply_with_main_grad if has_main_grad else grouped_matmul_op
     is_linear = not is_transposed
     in_pytorch = uses_grouped_mm(x, weight, bias is not None, allow_trailing)
@@ -90,5 +98,19 @@ def grouped_matmul_add_(
     check_tensors("grouped_matmul_add_", grad=grad, x=x, dy=dy)
     dtype, ends = autocast_type(x), as_indices("grouped_matmul_add_", "group_ends", group_ends)
     x, dy = cast(x, dtype), cast(dy, dtype)
+    if is_sharded(grad, x, dy, ends):
+        return _add_sharded(grad, x, dy, ends, allow_trailing)
     overload_for(ops.grouped_matmul_add_, x, ends)(grad, x, dy, ends, allow_trailing)
     return grad
+
+
+def _add_sharded(grad: Tensor, x: Tensor, dy: Tensor, ends: Tensor, allow_trailing: bool) -> Tensor:
+    check_on_meta(ops.grouped_matmul_add_.default, (grad, x, dy, ends, allow_trailing))
+
+    def multiply(_: Tensor, x: Tensor, dy: Tensor, ends: Tensor) -> Any:
+        return overload_for(ops.grouped_weight_grad, x, ends)(x, dy, ends, allow_trailing, True)
+
+    # An empty part of `grad` brings its mesh along, in case it is the only DTensor.
+    arguments = {"mesh": grad.new_empty(0), "x": x, "dy": dy, "ends": ends}
+    product = run_sharded(multiply, arguments, Sharding({}, [()])).view(grad.shape)
+    return grad.add_(product if is_sharded(grad) else product.to_local())

@@ -1,6 +1,6 @@
 """Megatron-Core's convention: a weight's gradient is added straight into its `main_grad` buffer."""
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -32,9 +32,18 @@ def add_to_main_grad(ctx: Context, grad_type: torch.dtype | None, *product: Any)
     if torch.is_grad_enabled():
         # With create_graph=True, a penalty on a placeholder without a graph would add nothing.
         gradient: Tensor = ops.grouped_weight_grad.default(*product, False)
-        return gradient.zero_()
+        if (node := gradient.zero_().grad_fn) is not None:
+            node.register_prehook(_refuse_derivative)
+        return gradient
     make = torch.zeros_like if getattr(weight, "zero_out_wgrad", False) else torch.empty_like
     return make(weight, dtype=grad_type)
+
+
+def _refuse_derivative(_: object) -> NoReturn:
+    raise RuntimeError(
+        "grouped_matmul: the gradient of a weight that has a main_grad cannot be differentiated: "
+        "it went into that buffer, and autograd got only a placeholder"
+    )
 
 
 def _is_wanted(node: Node) -> bool:

@@ -1,6 +1,5 @@
 """An LSTM on cuDNN or oneDNN: the facts of a call, and its translation to `torch.lstm`."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Literal
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from torch_ext._extension import bindings
 from torch_ext._ops.common.arguments import FLOAT_TYPES
-from torch_ext._ops.common.autocast import autocast_type
+from torch_ext._ops.common.autocast import without_autocast
 from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import (
     compiler_redraws_dropout,
@@ -92,12 +91,7 @@ def run_in_library(
         input=input.to(dtype), h_0=h_0.to(dtype).contiguous(), c_0=c_0.to(dtype).contiguous()
     )
     run = functools.partial(_call_pytorch, batch_sizes=batch_sizes)
-    is_autocast = autocast_type(input) is not None
-    with (
-        torch.autocast(input.device.type, enabled=False)
-        if is_autocast
-        else contextlib.nullcontext()
-    ):
+    with without_autocast(input):
         if p > 0 and (p == 1 or _may_be_repeated(input)):
             output, h_n, c_n = layer_by_layer(run, arguments, p)
         else:

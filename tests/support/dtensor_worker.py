@@ -1,0 +1,282 @@
+"""One of two ranks: runs the ops on DTensors, and compares with the same calls on whole tensors.
+
+Each check is a function of the mesh. The rank saves each one's failure, or None, by name.
+"""
+
+import copy
+import os
+import sys
+import traceback
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import distributed
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from tests.cases import attention, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu
+from tests.support.case import is_gradient
+from tests.support.data import normal
+from tests.support.errors import refused
+from torch_ext import functional, nn
+
+RANKS = 2
+WHOLE = Replicate()
+double = partial(normal, dtype=torch.float64)
+
+
+def shard(tensor, mesh, placement):
+    """A leaf. `placement` is for the mesh's last dimension, and None leaves the tensor plain."""
+    tensor = tensor.detach().to(mesh.device_type, copy=True)
+    if placement is None:
+        return tensor
+    placements = [Shard(0)] * (mesh.ndim - 1) + [placement]
+    if placement.is_partial():
+        return DTensor.from_local(tensor / RANKS, mesh, placements)
+    return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+
+def whole(tensors):
+    return [(t.full_tensor() if isinstance(t, DTensor) else t).detach().cpu() for t in tensors]
+
+
+def derivatives(case, arguments):
+    """The outputs, the gradients of a loss, and the gradients of a penalty on those."""
+    leaves = [arguments[name].requires_grad_() for name in case.variables]
+    outputs = tree_leaves(case.ours(**arguments))
+    if not case.differentiable:
+        return outputs, [], []
+    fed = sum(map(is_gradient, case.operands))
+    loss = sum(output.sin().sum() for output in outputs[:fed])
+    gradients = torch.autograd.grad(loss, leaves, retain_graph=True)
+    slope = torch.autograd.grad(loss, leaves[0], create_graph=True)[0]
+    penalty = slope.square().sum()
+    return outputs, gradients, torch.autograd.grad(penalty, leaves, materialize_grads=True)
+
+
+def like_one_process(op, mesh, *, gives, others=WHOLE, is_local=False, partial_grads=(), **placed):
+    """`gives` is the first output's placement. `is_local` forbids communication in forward."""
+    case = op(torch.float64)
+    plain = {name: shard(tensor, mesh, None) for name, tensor in case.inputs.items()}
+    sharded = {name: shard(t, mesh, placed.get(name, others)) for name, t in case.inputs.items()}
+    assert set(placed) <= set(sharded), list(sharded)
+    if is_local:
+        with CommDebugMode() as communication:
+            case.ours(**sharded)
+        assert communication.get_total_counts() == 0
+    outputs, gradients, seconds = derivatives(case, sharded)
+    assert outputs[0].placements[-1] == gives, outputs[0].placements
+    assert_close(
+        whole([*outputs, *gradients, *seconds]), whole(tree_leaves(derivatives(case, plain)))
+    )
+    for name in partial_grads:
+        assert gradients[case.variables.index(name)].placements == (Partial(),), name
+
+
+def local(op, gives, **placed):
+    return partial(like_one_process, op, gives=gives, is_local=True, **placed)
+
+
+def moved(op, gives, **placed):
+    return partial(like_one_process, op, gives=gives, **placed)
+
+
+def sdpa(**options):
+    return partial(attention.sdpa, masks=("additive", "padding"), is_causal=True, **options)
+
+
+def qkv(dim):
+    return dict.fromkeys(("query", "key", "value"), Shard(dim))
+
+
+def dropout_masks(mesh):
+    """Whether or not the ranks' generators agree."""
+    for seed in (0, mesh.get_local_rank()):
+        torch.manual_seed(seed)
+        for placement in (Shard(0), Shard(1), WHOLE):
+            q = shard(torch.zeros(2, 2, 32, 32), mesh, placement)
+            v = shard(torch.eye(32).expand(2, 2, 32, 32), mesh, placement).requires_grad_()
+            attended = functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
+            for out in (attended, functional.softmax_dropout(q, p=0.5)):
+                assert out.placements == (placement,)
+                masks = (
+                    DTensor.from_local(out.to_local()[None], mesh, [Shard(0)]).full_tensor() == 0
+                )
+                assert torch.equal(*masks) == (placement == WHOLE)
+                assert abs(masks.float().mean() - 0.5) < 0.05
+            # The output is the probabilities themselves, so dV shows backward's mask.
+            (dv,) = torch.autograd.grad(attended.sum(), v)
+            assert_close(dv.full_tensor()[..., 0], attended.full_tensor().sum(2))
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.gate = nn.RMSNorm(8), nn.SwiGLU()
+        for name in ("q", "k", "v", "out", "up", "gate_proj", "down"):
+            self.add_module(name, torch.nn.Linear(8, 8))
+
+    def forward(self, x):
+        x = self.norm(x)
+        q, k, v = (f(x).unflatten(2, (2, 4)).transpose(1, 2) for f in (self.q, self.k, self.v))
+        context = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = self.out(context.transpose(1, 2).flatten(2))
+        return self.gate(self.down(functional.swiglu(self.up(x), gate=self.gate_proj(x))))
+
+
+def tensor_and_sequence_parallel_layer(mesh, is_compiled=False):
+    alone, x = Layer().to(mesh.device_type, torch.float64), double(3, 6, 8)
+    layouts = {"input_layouts": Shard(1), "use_local_output": False}
+    plan = {name: ColwiseParallel(**layouts) for name in ("q", "k", "v", "up", "gate_proj")}
+    layouts = {"output_layouts": Shard(1), "use_local_output": False}
+    plan |= {name: RowwiseParallel(**layouts) for name in ("out", "down")}
+    layer = parallelize_module(copy.deepcopy(alone), mesh, plan | {"norm": SequenceParallel()})
+    run = torch.compile(layer, backend="aot_eager", fullgraph=True) if is_compiled else layer
+
+    def step(run, x):
+        out = run(x.requires_grad_())
+        return whole([out, *torch.autograd.grad(out.sin().sum(), [x, *run.parameters()])])
+
+    assert_close(step(run, shard(x, mesh, Shard(1))), step(alone, shard(x, mesh, None)))
+
+
+def under_context_parallelism(mesh):
+    layer = nn.MultiheadAttention(8, 2, batch_first=True).to(mesh.device_type)
+    x = shard(normal(3, 8, 8), mesh, None)
+
+    def attend(x):
+        y = layer(x, x, x, need_weights=False)[0].unflatten(2, (2, 4)).transpose(1, 2)
+        return functional.scaled_dot_product_attention(y, y, y).transpose(1, 2)
+
+    # The rank's own tokens are known by the positions that are sharded along with them.
+    part, positions = x.clone(), torch.arange(8, device=x.device)
+    backend = SDPBackend.MATH if x.is_cpu else SDPBackend.EFFICIENT_ATTENTION
+    with (
+        sdpa_kernel(backend),
+        context_parallel(mesh, buffers=[part, positions], buffer_seq_dims=[1, 0]),
+    ):
+        out, own = attend(part), positions.clone()
+        gradient = torch.autograd.grad(out.sin().sum(), layer.in_proj_weight)[0]
+    distributed.all_reduce(gradient)
+    expected = attend(x)
+    assert len(own) == 4
+    assert_close(out, expected[:, own])
+    assert_close(gradient, torch.autograd.grad(expected.sin().sum(), layer.in_proj_weight)[0])
+
+
+def on_a_mesh_of_two_dimensions(mesh):
+    """The first has one rank, along which everything is sharded."""
+    mesh = init_device_mesh(mesh.device_type, (1, RANKS))
+    like_one_process(sdpa(), mesh, gives=Shard(1), **qkv(1))
+    like_one_process(rms_norm.functional_call, mesh, gives=Shard(1), input=Shard(1))
+
+
+def bad_input_is_judged_by_the_whole_shapes(mesh):
+    """Locally the two would have one shape."""
+    x, gate = shard(normal(2, 4), mesh, Shard(0)), shard(normal(1, 4), mesh, WHOLE)
+    with refused("gate", r"\[2, 4\]"):
+        functional.swiglu(x, gate=gate)
+
+
+CHECKS = {
+    "attention by batch": local(sdpa(), Shard(0), partial_grads=["attn_mask"], **qkv(0)),
+    "attention by heads": local(sdpa(), Shard(1), **qkv(1)),
+    "attention with plain masks": local(sdpa(), Shard(1), others=None, **qkv(1)),
+    "grouped heads": local(sdpa(heads=4, kv_heads=2), Shard(1), **qkv(1)),
+    "one key head": local(
+        sdpa(heads=4, kv_heads=1), Shard(1), query=Shard(1), partial_grads=["key"]
+    ),
+    "key heads that do not divide": moved(sdpa(heads=6, kv_heads=3), WHOLE, **qkv(1)),
+    "attention by sequence": moved(sdpa(), WHOLE, **qkv(2)),
+    "attention of mixed placements": moved(
+        sdpa(), Shard(1), query=Shard(1), key=Shard(0), value=Partial()
+    ),
+    "block by batch": local(
+        partial(attention.module, cross=True, norm_add=True, masks=("padding", "time")),
+        Shard(1),
+        xq=Shard(1),
+        partial_grads=["Wo", "gamma"],
+    ),
+    "block with sharded weights": moved(attention.module, Shard(1), x=Shard(1), Wo=Shard(0)),
+    "norm by rows": local(
+        rms_norm.functional_call, Shard(1), input=Shard(1), partial_grads=["weight"]
+    ),
+    "norm with a plain weight": local(
+        rms_norm.functional_call, Shard(0), input=Shard(0), others=None
+    ),
+    "norm with rstd": local(
+        rms_norm.forward_with_rstd, Shard(0), x=Shard(0), partial_grads=["gamma"]
+    ),
+    "norm by columns": moved(rms_norm.functional_call, WHOLE, input=Shard(2), weight=Shard(0)),
+    "norm of a partial sum": moved(rms_norm.functional_call, WHOLE, input=Partial()),
+    "swiglu by rows": local(swiglu.functional_call, Shard(1), others=Shard(1)),
+    "swiglu by columns": local(swiglu.functional_call, Shard(2), others=Shard(2)),
+    "packed swiglu by rows": local(swiglu.packed, Shard(0), x=Shard(0)),
+    "packed swiglu by columns": moved(swiglu.packed, WHOLE, x=Shard(2)),
+    "softmax by rows": local(
+        partial(softmax_dropout.functional_call, mask="additive"), Shard(0), scores=Shard(0)
+    ),
+    "causal softmax by queries": moved(
+        partial(softmax_dropout.functional_call, is_causal=True), WHOLE, scores=Shard(2)
+    ),
+    "lstm by batch": local(
+        partial(lstm.functional_call, ragged=True, layers=2),
+        Shard(1),
+        input=Shard(1),
+        partial_grads=["weight_hh_l0"],
+    ),
+    "grouped linear by features": local(
+        grouped_matmul.linear, Shard(1), weight=Shard(1), partial_grads=["x"]
+    ),
+    "grouped matmul by groups": moved(
+        grouped_matmul.functional_call, WHOLE, x=Shard(0), weight=Shard(0)
+    ),
+    "swiglu into out": local(swiglu.into_out, Shard(2), others=Shard(2)),
+    "quantised backward": local(rms_norm.backward_quant, Shard(0), x=Shard(0)),
+    "rowwise quantised backward": local(rms_norm.backward_quant_rowwise, Shard(0), x=Shard(0)),
+    "dequantize": local(rms_norm.dequantize, Shard(0), codes=Shard(0)),
+    "grouped matmul-add": moved(grouped_matmul.add, Shard(0), grad=Shard(0), x=Shard(0)),
+    "dropout": dropout_masks,
+    "parallel layer": tensor_and_sequence_parallel_layer,
+    "compiled parallel layer": partial(tensor_and_sequence_parallel_layer, is_compiled=True),
+    "two mesh dimensions": on_a_mesh_of_two_dimensions,
+    "bad input": bad_input_is_judged_by_the_whole_shapes,
+    "context parallelism": under_context_parallelism,
+}
+
+
+def main(folder, kind):
+    rank = int(os.environ["RANK"])
+    if kind == "cuda":
+        torch.cuda.set_device(rank)
+    backend = "nccl" if kind == "cuda" else "gloo"
+    distributed.init_process_group(
+        backend, f"file://{folder}/ranks", rank=rank, world_size=RANKS, timeout=timedelta(minutes=2)
+    )
+    mesh = init_device_mesh(kind, (RANKS,))
+    failures = dict.fromkeys(CHECKS)
+    for name, check in CHECKS.items():
+        torch.manual_seed(0)
+        try:
+            check(mesh)
+        except Exception:
+            failures[name] = traceback.format_exc()
+    torch.save(failures, Path(folder, f"{rank}.pt"))
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
