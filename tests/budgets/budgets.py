@@ -24,7 +24,7 @@ NORM_BACKWARD = "A row group has up to 512 threads. Shared memory holds dgamma a
 
 CODE += [
     Code(
-        kernel=r"^(swiglu|dropout_add|dequantise|rms_norm|layer_norm|softmax|lstm_cell)\w*<double",
+        kernel=r"^(swiglu|dropout_add|dequantise|rms_norm|residual_norm|softmax|lstm_cell)\w*<double",
         registers=168,
         shared_bytes=9216,
         stack_bytes=32,
@@ -50,7 +50,7 @@ CODE += [
         kernel="^rms_norm_forward", registers=64, shared_bytes=64, has=WIDE_ACCESSES, why=ROW_GROUP
     ),
     Code(
-        kernel="^layer_norm_forward",
+        kernel="^residual_norm_forward",
         registers=96,
         shared_bytes=64,
         has=WIDE_ACCESSES,
@@ -72,7 +72,7 @@ CODE += [
         for kind, accesses in [(INTERLEAVED, NARROW_ACCESSES), ("", WIDE_ACCESSES)]
     ),
     Code(
-        kernel="^(rms|layer)_norm_backward",
+        kernel="^(rms|residual)_norm_backward",
         registers=128,
         shared_bytes=4864,
         has=WIDE_ACCESSES,
@@ -215,14 +215,14 @@ COUNTS += [
         other_traffic=0.29,
     ),
     *row_kernel(
-        "layer_norm_forward",
+        "residual_norm_forward",
         rows.norm_and_residual,
         "4 bytes leave time for 40. The result, gamma and beta are the other traffic.",
         ({"tensors": 1}, 22),
         other_traffic=3.05,
     ),
     *row_kernel(
-        "layer_norm_backward",
+        "residual_norm_backward",
         rows.norm_and_residual,
         "8 bytes leave time for 80. dy, gamma twice and the partials are the other traffic.",
         ({"tensors": 3}, 43.2),

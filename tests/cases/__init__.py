@@ -7,9 +7,19 @@ from functools import partial
 
 import pytest
 
-from tests.cases import attention, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu
+from tests.cases import (
+    attention,
+    grouped_matmul,
+    lstm,
+    residual_norm,
+    rms_norm,
+    softmax_dropout,
+    swiglu,
+)
 
 WITH_DROPOUT = {
+    "dropout_add_layer_norm": partial(residual_norm.layer_norm, p=0.5),
+    "dropout_add_rms_norm": partial(residual_norm.rms_norm, p=0.5, prenorm=True),
     "softmax_dropout": partial(softmax_dropout.functional_call, mask="additive", p=0.5),
     "sdpa": partial(attention.sdpa, masks=("additive", "padding"), p=0.5),
     "self_attention": partial(attention.module, bias=True, masks=("additive", "time"), p=0.5),

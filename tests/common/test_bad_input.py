@@ -89,6 +89,8 @@ def forward_arguments(op, device):
 @each_fault
 def test_forward_arguments(device, op, spoil):
     any_float = {"scale_x", "scale"} | ({"weight"} if op is rms_norm.functional_call else set())
+    if "residual" in op(torch.float16).inputs:
+        any_float |= {"residual", "weight", "bias"}
     skip = any_float if spoil is other_float_type else ()
     if (op, spoil) == (grouped_matmul.functional_call, wrong_width):
         skip = ["weight"]

@@ -30,6 +30,10 @@ FUNCTIONS = {
     "dst_type=torch.int8",
     "rms_norm_backward_quant_rowwise": f"{QUANT}, *, dst_type=torch.int8",
     "dequantize": "codes, scale, offset=None, *, div_mode=True, src_type=None, dtype=torch.float32",
+    "dropout_add_layer_norm": "input, residual, weight, bias, p=0.0, eps=1e-05, *, training=True, "
+    "prenorm=False",
+    "dropout_add_rms_norm": "input, residual, weight, p=0.0, eps=None, *, training=True, "
+    "prenorm=False",
     "grouped_matmul": "x, weight, group_ends, *, allow_trailing=False",
     "grouped_matmul_add_": "grad, x, dy, group_ends, *, allow_trailing=False",
     "swiglu": "input, *, gate, out=None",

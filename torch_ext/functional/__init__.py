@@ -10,11 +10,14 @@ from torch_ext._ops.norm import (
     rms_norm_backward_quant_rowwise,
     rms_norm_forward,
 )
+from torch_ext._ops.residual_norm import dropout_add_layer_norm, dropout_add_rms_norm
 from torch_ext._ops.softmax import softmax_dropout
 from torch_ext._ops.swiglu import swiglu, swiglu_packed
 
 __all__ = [
     "dequantize",
+    "dropout_add_layer_norm",
+    "dropout_add_rms_norm",
     "grouped_matmul",
     "grouped_matmul_add_",
     "lstm",

@@ -72,24 +72,10 @@ void read_flags(const ConstRows& stored, Segment segment, uint8_t* flags) {
   for (int64_t i = 0; i < segment.count; ++i) flags[i] = source[i * stride] != 0;
 }
 
-template <class W>
-void dropout_add(const DropoutAdd& params, const Segments& segments) {
-  static_assert(Segments::kCapacity % Dropout::kColsPerDraw == 0);
-  Reader<W> read_input(params.input, segments.capacity());
-  Reader<W> read_residual(params.residual, segments.capacity());
-  DropoutFactors<W> draw(params.dropout, segments.capacity());
-  Writer<W> write(params.out, segments.capacity());
-  for (const Segment segment : segments) {
-    const W *input = read_input(segment), *residual = read_residual(segment);
-    const W* factors = draw(segment);
-    draw.store_flags(params.keep, segment);
-    write(segment, [&](W* out) {
-      for_each_vector<W>(segment.count, [=](auto at) {
-        const Vec<W> dropped = at.load(input) * at.load(factors);
-        at.store(out, residual != nullptr ? dropped + at.load(residual) : dropped);
-      });
-    });
-  }
+// Under autocast, bf16 meets fp32. Converting it in registers spares a pass through a buffer.
+template <class Void>
+bool is_dense_bfloat16(const BasicRows<Void>& rows) {
+  return rows && !needs_buffer<c10::BFloat16>(rows);
 }
 
 }  // namespace
@@ -126,10 +112,58 @@ void DropoutFactors<W>::store_flags(const Rows& keep, Segment segment) const {
 template class DropoutFactors<float>;
 template class DropoutFactors<double>;
 
+template <class T>
+DropoutAdder<T>::DropoutAdder(const DropoutAdd& params, int64_t capacity)
+    : params_(params),
+      read_input_(params.input, capacity),
+      read_residual_(params.residual, capacity),
+      draw_(params_.dropout, params.dropout || params.keep ? capacity : 0),
+      write_(params.out, capacity),
+      prefetcher_(params.cols, params_.input, params.residual ? params_.residual : params_.input,
+                  params_.out) {}
+
+template <class T>
+[[gnu::flatten]] void DropoutAdder<T>::operator()(Segment segment) {
+  using W = opmath_t<T>;
+  const T* residual = read_residual_(segment);
+  const W* factors = params_.dropout ? draw_(segment) : nullptr;
+  draw_.store_flags(params_.keep, segment);
+  const auto prefetch = prefetcher_.after(segment);
+  const auto add = [&](const auto* input, auto* out) {
+    for_each_vector<W>(segment.count, [=](auto at) {
+      prefetch(at);
+      const Vec<W> dropped = factors ? at.load(input) * at.load(factors) : at.load(input);
+      at.store(out, residual ? dropped + at.load(residual) : dropped);
+    });
+  };
+  const auto add_from = [&](const auto* input) {
+    if constexpr (std::is_same_v<T, float>) {
+      if (is_dense_bfloat16(params_.out)) {
+        return add(input, params_.out.template row<c10::BFloat16>(segment.row) + segment.first);
+      }
+    }
+    write_(segment, [&](T* out) { add(input, out); });
+  };
+  if constexpr (std::is_same_v<T, float>) {
+    if (is_dense_bfloat16(params_.input)) {
+      return add_from(params_.input.template row<const c10::BFloat16>(segment.row) + segment.first);
+    }
+  }
+  add_from(read_input_(segment));
+}
+
+template class DropoutAdder<c10::BFloat16>;
+template class DropoutAdder<float>;
+template class DropoutAdder<double>;
+
 template <>
 void launch(const DropoutAdd& params) {
+  static_assert(Segments::kCapacity % Dropout::kColsPerDraw == 0);
   Segments::parallel(params.rows, params.cols, [&](const Segments& segments) {
-    dispatch(params.out.dtype, [&]<class W> { dropout_add<W>(params, segments); });
+    dispatch_keeping_bfloat16(params.out.dtype, [&]<class T> {
+      DropoutAdder<T> add(params, segments.capacity());
+      for (const Segment segment : segments) add(segment);
+    });
   });
 }
 

@@ -1,11 +1,13 @@
-// The dropout mask of a segment of a row, as multipliers: 1 / (1 - p) where kept, or else 0.
+// Dropout on a segment of a row.
 #pragma once
 
+#include "cpu/common/prefetch.h"
 #include "cpu/common/rows.h"
 #include "params/dropout.h"
 
 namespace torch_ext::cpu {
 
+// The mask as multipliers: 1 / (1 - p) where kept, or else 0.
 template <class W>
 class DropoutFactors {
  public:
@@ -22,6 +24,23 @@ class DropoutFactors {
   const Dropout& dropout_;
   Buffer<uint8_t> flags_;
   Buffer<W> factors_;
+};
+
+// Runs a DropoutAdd a segment at a time, on arrays of T. Its operands may differ in type.
+template <class T>
+class DropoutAdder {
+ public:
+  DropoutAdder(const DropoutAdd& params, int64_t capacity);
+  DropoutAdder(const DropoutAdder&) = delete;
+
+  void operator()(Segment segment);
+
+ private:
+  DropoutAdd params_;
+  Reader<T> read_input_, read_residual_;
+  DropoutFactors<opmath_t<T>> draw_;
+  Writer<T> write_;
+  Prefetcher<3, Cache::L2> prefetcher_;
 };
 
 }  // namespace torch_ext::cpu

@@ -10,8 +10,12 @@
 
 namespace torch_ext::cpu {
 
+// Where a prefetch puts its line, as __builtin_prefetch's locality. L2 suits a kernel with so many
+// operands that their current rows fill L1.
+enum class Cache { L1 = 3, L2 = 2 };
+
 // Prefetches kOperands tensors, for a kernel that visits their rows in order.
-template <size_t kOperands>
+template <size_t kOperands, Cache kCache = Cache::L1>
 class Prefetcher {
  public:
   template <class... Void>
@@ -28,8 +32,8 @@ class Prefetcher {
       const uintptr_t start = stream.data + stream.layout.offset(segment.row) * stream.bytes +
                               (end < cols_ ? end * stream.step : stream.later_row);
       return [start, step = stream.step](int64_t index) {
-        constexpr int kRead = 0, kIntoL1 = 3;
-        __builtin_prefetch(reinterpret_cast<void*>(start + index * step), kRead, kIntoL1);
+        constexpr int kRead = 0, kLocality = static_cast<int>(kCache);
+        __builtin_prefetch(reinterpret_cast<void*>(start + index * step), kRead, kLocality);
         asm volatile("");  // otherwise GCC takes the lambda for pure, and drops its calls
       };
     };

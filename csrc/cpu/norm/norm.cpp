@@ -1,12 +1,14 @@
 // RMSNorm and layer norm, forward and backward, by the formulas in params/norm.h.
 //
-// A thread takes whole rows, so every pass after the first finds its row in cache. In backward it
-// takes whole splits, each a fixed range of rows, so dgamma does not depend on the number of
-// threads.
+// A thread takes whole rows, so every pass after the first finds its row in cache. A residual
+// connection is one more such pass. In backward a thread takes whole splits, each a fixed range of
+// rows, so dgamma does not depend on the number of threads.
 #include "params/norm.h"
 
 #include <cmath>
+#include <optional>
 
+#include "cpu/common/dropout.h"
 #include "cpu/common/launch.h"
 #include "cpu/common/prefetch.h"
 #include "cpu/common/vector.h"
@@ -26,6 +28,10 @@ Buffer<W> read_weights(const ConstRows& weights, int64_t cols, W if_absent) {
   return values;
 }
 
+// Layer norm's passes touch more rows than RMSNorm's, which leaves no room in L1 for the next ones.
+template <size_t kOperands, bool kLayerNorm>
+using NormPrefetcher = Prefetcher<kOperands, kLayerNorm ? Cache::L2 : Cache::L1>;
+
 template <class T, bool kLayerNorm, class W = opmath_t<T>>
 [[gnu::flatten]] void forward(const NormForward& params, int64_t first_row, int64_t end_row) {
   const int64_t cols = params.cols;
@@ -34,11 +40,18 @@ template <class T, bool kLayerNorm, class W = opmath_t<T>>
   const W *gamma = gammas.get(), *beta = betas.get();
   Reader<T> read(params.x, cols);
   Writer<T> write(params.y, cols);
-  const Prefetcher<2> prefetcher(cols, params.x, params.y);
+  Writer<T> write_copy(params.add.total_copy, cols);
+  const NormPrefetcher<2, kLayerNorm> prefetcher(cols, params.x, params.y);
+  std::optional<DropoutAdder<T>> add;
+  if (const ResidualAdd& of = params.add) {
+    add.emplace(DropoutAdd{params.rows, cols, of.input, of.residual, of.dropout, of.total}, cols);
+  }
 
   for (int64_t row = first_row; row < end_row; ++row) {
+    if (add) (*add)({row, 0, cols});
     const T* x = read({row, 0, cols});
-    const auto prefetch = prefetcher.after<2>({row, 0, cols});
+    write_copy({row, 0, cols}, [&](T* copy) { std::copy_n(x, cols, copy); });
+    const auto prefetch = prefetcher.template after<2>({row, 0, cols});
     W mean = 0;
     if constexpr (kLayerNorm) {
       mean = sum_of<W>(cols, [=](auto at) { return at.load(x); }) / cols;
@@ -79,7 +92,11 @@ class Backward {
         read_dy_(params.dy, cols_),
         read_residual_(params.residual_grad, cols_),
         write_(params.dx, cols_),
-        prefetcher_(cols_, params.x, params.dy, params.dx) {}
+        prefetcher_(cols_, params.x, params.dy, params.dx) {
+    if (!params.dinput) return;
+    const ConstRows dx{params.dx.data, params.dx.dtype, params.dx.col_stride, params.dx.layout};
+    drop_.emplace(DropoutAdd{params.rows, cols_, dx, {}, params.dropout, params.dinput}, cols_);
+  }
 
   [[gnu::flatten]] void run_split(int64_t split) {
     W* dgamma = params_.dgamma_partials.row<W>(split);
@@ -89,6 +106,7 @@ class Backward {
     const auto first_row = [&](int64_t index) { return params_.rows * index / params_.splits; };
     for (int64_t row = first_row(split), end = first_row(split + 1); row < end; ++row) {
       run_row({row, 0, cols_}, dgamma, dbeta);
+      if (drop_) (*drop_)({row, 0, cols_});
     }
   }
 
@@ -100,7 +118,7 @@ class Backward {
     const Vec<W> rstd(static_cast<const W*>(params_.rstd)[segment.row]);
     const auto u = [=](auto at) { return (kLayerNorm ? at.load(x) - mean : at.load(x)) * rstd; };
     const auto v = [=](auto at) { return at.load(dy) * at.load(gamma); };
-    const auto prefetch = prefetcher_.after<2>(segment);
+    const auto prefetch = prefetcher_.template after<2>(segment);
 
     const auto accumulate_partials = [&](auto at) {
       prefetch(at, 0);
@@ -124,7 +142,7 @@ class Backward {
       prefetch(at, 1);
       const Vec<W> centred_v = kLayerNorm ? at.load(rounded_v) - mean_v : v(at);
       const Vec<W> d = (centred_v - u(at) * Vec<W>(mean_uv)) * rstd;
-      return kLayerNorm && residual != nullptr ? d + at.load(residual) : d;
+      return residual != nullptr ? d + at.load(residual) : d;
     };
     if constexpr (!kLayerNorm) {
       // Saturation hides NaN and infinity from a loss scaler. Adding 0 * dx reports them in dgamma.
@@ -164,18 +182,20 @@ class Backward {
   Buffer<W> gamma_, scratch_;
   Reader<T> read_x_, read_dy_, read_residual_;
   Writer<T> write_;
-  Prefetcher<3> prefetcher_;
+  NormPrefetcher<3, kLayerNorm> prefetcher_;
+  std::optional<DropoutAdder<T>> drop_;  // from dx to dinput
 };
 
-// Calls body.operator()<T, kLayerNorm>(). A layer norm's operands may differ in type.
+// Calls body.operator()<T, kLayerNorm>().
 template <class Params, class Body>
 void dispatch_norm(const Params& params, Body body) {
-  if (params.mean != nullptr) {
-    dispatch(params.x.dtype, [&]<class W> { body.template operator()<W, true>(); });
-  } else {
-    dispatch_keeping_bfloat16(params.x.dtype,
-                              [&]<class T> { body.template operator()<T, false>(); });
-  }
+  dispatch_keeping_bfloat16(params.dtype(), [&]<class T> {
+    if (params.mean != nullptr) {
+      body.template operator()<T, true>();
+    } else {
+      body.template operator()<T, false>();
+    }
+  });
 }
 
 }  // namespace

@@ -4,12 +4,14 @@
 //   dgamma = sum over rows of dy * u
 //   dbeta  = sum over rows of dy
 //
+// The residual kernel also adds residual_grad to dx, and writes dinput = dropout(dx).
+//
 // Each block is one split of the rows, which it takes in a grid-stride loop. A row group holds its
 // row in registers, so dy and x are read once, and dx is written once, quantised or not. The block
 // accumulates dgamma and dbeta in registers, and writes one row of partials for host code to add.
 #include "cuda/common/row_group.cuh"
+#include "cuda/norm/operands.cuh"
 #include "cuda/norm/quantise.cuh"
-#include "cuda/norm/weights.cuh"
 #include "params/norm.h"
 
 // Whether the Aligned kernels prefetch their next rows into L2, to overlap memory with arithmetic.
@@ -18,8 +20,6 @@
 #endif
 
 namespace torch_ext::cuda {
-
-enum class Norm { Rms, Layer };
 
 // A thread's accumulator for dgamma or dbeta, over its columns of one chunk.
 template <class W, class Group>
@@ -72,6 +72,11 @@ struct ColumnAccumulator {
   }
 };
 
+template <Norm kNorm>
+__device__ __forceinline__ bool is_layer_norm(const NormBackward& params) {
+  return kNorm == Norm::Residual && params.mean != nullptr;
+}
+
 // One row's x and dy in registers, and the passes over them.
 template <class T, class Group, Norm kNorm>
 class BackwardRow {
@@ -82,7 +87,7 @@ class BackwardRow {
   __device__ BackwardRow(const NormBackward& params, const Group& group)
       : params_(params),
         group_(group),
-        mean_(kNorm == Norm::Layer ? static_cast<const W*>(params.mean)[group.row] : 0),
+        mean_(is_layer_norm<kNorm>(params) ? static_cast<const W*>(params.mean)[group.row] : 0),
         // A group past the last row must add zeros to dgamma, even if row 0's rstd is NaN.
         rstd_(group.has_row ? static_cast<const W*>(params.rstd)[group.row] : 0) {
     if (!group.has_row) mean_ = 0;
@@ -96,13 +101,13 @@ class BackwardRow {
       load(chunk);
       W chunk_uv = 0, chunk_v = 0;
       group_.for_each_pack([&](int pack, int col) {
-        const auto gamma = load_weights<T, Group::kAligned>(params_.gamma, chunk, col, 1);
+        const auto gamma = load_gamma(chunk, col);
 #pragma unroll
         for (int i = 0; i < kPack; ++i) {
           const W dy = dy_[pack][i], dy_u = dy * u(pack, i);
           dgamma.packs[pack][i] += dy_u;
           chunk_uv += dy_u * gamma[i];
-          if constexpr (kNorm == Norm::Layer) {
+          if constexpr (kNorm == Norm::Residual) {  // for RMSNorm too: it is cheaper than a branch
             dbeta.packs[pack][i] += dy;
             chunk_v += dy * gamma[i];
           }
@@ -113,11 +118,13 @@ class BackwardRow {
       if (group_.is_long()) {
         const bool is_first_row = group_.row == blockIdx.x;
         dgamma.flush(params_.dgamma_partials, group_, chunk, is_first_row);
-        if (kNorm == Norm::Layer) dbeta.flush(params_.dbeta_partials, group_, chunk, is_first_row);
+        if (is_layer_norm<kNorm>(params_)) {
+          dbeta.flush(params_.dbeta_partials, group_, chunk, is_first_row);
+        }
       }
     });
     mean_uv_ = group_.sum(sum_uv) / static_cast<W>(params_.cols);
-    if constexpr (kNorm == Norm::Layer) mean_v_ = group_.sum(sum_v) / static_cast<W>(params_.cols);
+    if (is_layer_norm<kNorm>(params_)) mean_v_ = group_.sum(sum_v) / static_cast<W>(params_.cols);
   }
 
   // A later pass: computes dx. For each chunk, start(chunk) returns a body(col, dx), which is
@@ -131,10 +138,7 @@ class BackwardRow {
       const auto body = start(chunk);
       group_.for_each_pack([&](int pack, int col) {
         if (col >= chunk.cols) return;
-        const auto gamma = load_weights<T, Group::kAligned>(params_.gamma, chunk, col, 1);
-        const auto dx = generate([&](int i) {
-          return (centred_v(dy_[pack][i], gamma[i]) - u(pack, i) * mean_uv_) * rstd_;
-        });
+        const auto dx = dx_of(chunk, pack, col);
         if (nan_sink != nullptr) {
           Values<W>& sums = nan_sink->packs[pack];
           sums = generate([&](int i) { return fma(dx[i], W{0}, sums[i]); });
@@ -144,6 +148,17 @@ class BackwardRow {
       if (nan_sink != nullptr && group_.is_long() && nan_sink->has_nan()) {
         nan_sink->flush(params_.dgamma_partials, group_, chunk, /*is_first_row=*/false);
       }
+    });
+  }
+
+  // Like for_each_dx, but calls body(chunk, dx) with all of the thread's packs of a chunk at once.
+  template <class Body>
+  __device__ __forceinline__ void for_each_chunk_of_dx(Body body) {
+    group_.for_each_chunk([&](Span chunk) {
+      if (group_.is_long()) load(chunk);
+      Values<W> dx[kPacks];
+      group_.for_each_pack([&](int pack, int col) { dx[pack] = dx_of(chunk, pack, col); });
+      body(chunk, dx);
     });
   }
 
@@ -160,8 +175,18 @@ class BackwardRow {
 
  private:
   __device__ __forceinline__ void load(Span chunk) {
-    group_.load(params_.x, chunk, x_);
-    group_.load(params_.dy, chunk, dy_);
+    load_packs<kNorm>(group_, params_.x, chunk, x_);
+    load_packs<kNorm>(group_, params_.dy, chunk, dy_);
+  }
+
+  __device__ __forceinline__ Values<W> load_gamma(Span chunk, int col) const {
+    return load_weights<T, kNorm, Group::kAligned>(params_.gamma, chunk, col, 1);
+  }
+
+  __device__ __forceinline__ Values<W> dx_of(Span chunk, int pack, int col) const {
+    const auto gamma = load_gamma(chunk, col);
+    return generate(
+        [&](int i) { return (centred_v(dy_[pack][i], gamma[i]) - u(pack, i) * mean_uv_) * rstd_; });
   }
 
   __device__ __forceinline__ W u(int pack, int i) const {
@@ -171,7 +196,7 @@ class BackwardRow {
   // v - mean(v), with no FMA. In a row of one element the result must be exactly zero: an FMA would
   // leave the rounding error of v, and rstd would magnify it.
   __device__ __forceinline__ W centred_v(W dy, W gamma) const {
-    return kNorm == Norm::Layer ? unfused_product(dy, gamma) - mean_v_ : dy * gamma;
+    return kNorm == Norm::Residual ? unfused_product(dy, gamma) - mean_v_ : dy * gamma;
   }
 
   const NormBackward& params_;
@@ -200,13 +225,13 @@ __device__ __forceinline__ void for_each_row(const NormBackward& params, Write w
   }
   if (Group(params, 0).is_long()) return;
   dgamma.finish(params.dgamma_partials, params.cols);
-  if constexpr (kNorm == Norm::Layer) dbeta.finish(params.dbeta_partials, params.cols);
+  if (is_layer_norm<kNorm>(params)) dbeta.finish(params.dbeta_partials, params.cols);
 }
 
 template <class T, class Group>
 __global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward(
     const __grid_constant__ NormBackward params) {
-  for_each_row<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto&) {
+  for_each_row<T, Group, Norm::PlainRms>(params, [&](const auto& group, auto& row, auto&) {
     row.for_each_dx([&](Span chunk) {
       const auto target = group.template part_of<T>(params.dx, chunk);
       return [=](int col, const auto& dx) { target.store(col, dx); };
@@ -220,7 +245,7 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward_quantis
   using W = opmath_t<T>;
   const Quantisation& quantisation = params.quantisation;
   const Encoder encode(quantisation.format);
-  for_each_row<T, Group, Norm::Rms>(params, [&](const auto& group, auto& row, auto& dgamma) {
+  for_each_row<T, Group, Norm::PlainRms>(params, [&](const auto& group, auto& row, auto& dgamma) {
     const bool is_rowwise = quantisation.row_scales != nullptr;
     const W scale = is_rowwise ? row.rowwise_scale() : quantisation.scale.get<W>();
     if (is_rowwise && group.is_leader()) {
@@ -242,16 +267,26 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void rms_norm_backward_quantis
 }
 
 template <class T, class Group>
-__global__ __launch_bounds__(kMaxRowGroupThreads) void layer_norm_backward(
+__global__ __launch_bounds__(kMaxRowGroupThreads) void residual_norm_backward(
     const __grid_constant__ NormBackward params) {
-  for_each_row<T, Group, Norm::Layer>(params, [&](const auto& group, auto& row, auto&) {
-    row.for_each_dx([&](Span chunk) {
-      const auto residual_grad = group.template part_of<T>(params.residual_grad, chunk);
-      const auto target = group.template part_of<T>(params.dx, chunk);
-      return [=](int col, const auto& dx) {
-        const Pack<T> residual = residual_grad.load(col);
-        target.store(col, generate([&](int i) { return dx[i] + residual[i]; }));
-      };
+  using W = opmath_t<T>;
+  constexpr Norm kNorm = Norm::Residual;
+  for_each_row<T, Group, kNorm>(params, [&](const auto& group, auto& row, auto&) {
+    row.for_each_chunk_of_dx([&](Span chunk, Values<W>(&dx)[Group::kPacks]) {
+      if (params.residual_grad) {
+        Pack<T> residual[Group::kPacks];
+        load_packs<kNorm>(group, params.residual_grad, chunk, residual);
+        group.for_each_pack([&](int pack, int) {
+          dx[pack] = generate([&](int i) { return dx[pack][i] + residual[pack][i]; });
+        });
+      }
+      store_packs<T, kNorm>(group, params.dx, chunk, [&](int pack, int) { return dx[pack]; });
+      if (!params.dinput) return;
+      const Kept kept = draw_chunk(params.dropout, group, chunk);
+      store_packs<T, kNorm>(group, params.dinput, chunk, [&](int pack, int) {
+        const auto factors = kept.factors(pack, W{1});
+        return generate([&](int i) { return dx[pack][i] * factors[i]; });
+      });
     });
   });
 }
@@ -261,12 +296,12 @@ Status launch(const NormBackward& params, Stream stream) {
   const auto start = [&](void (*kernel)(NormBackward), int packs) {
     kernel<<<params.splits, row_group_block(params.cols, packs), 0, stream>>>(params);
   };
-  return dispatch(params.x.dtype, [&]<class T> {
-    if (params.mean != nullptr) {
-      // Layer norm also accumulates dbeta, so a thread has the registers for half as many columns.
+  return dispatch(params.dtype(), [&]<class T> {
+    if (!params.is_plain_rms_norm()) {
+      // This kernel also accumulates dbeta, so a thread has the registers for half as many columns.
       choose_row_group<T, (kPacksPerThread<T> + 1) / 2>(
-          [&]<class Group> { start(layer_norm_backward<T, Group>, Group::kPacks); }, params.cols,
-          params.x, params.dy, params.dx, params.residual_grad);
+          [&]<class Group> { start(residual_norm_backward<T, Group>, Group::kPacks); }, params.cols,
+          params.x, params.dy, params.dx, params.residual_grad, params.dinput);
       return;
     }
     choose_row_group<T, kPacksPerThread<T>>(

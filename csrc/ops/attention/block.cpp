@@ -169,8 +169,8 @@ Tensor AttentionBlock::forward(const BlockState& state) const {
   if (call_.is_meta()) return out;
 
   if (has(kGamma)) {
-    // Under autocast `out` lends its memory to the norm, which runs in the input's type.
-    const Tensor& normed = out.scalar_type() == call_.type ? state.normed : out;
+    // The norm's kernel rounds to any type, but fp64 mixes with no other: `out` then stands in.
+    const Tensor& normed = opmath_type(input.scalar_type()) == call_.opmath ? state.normed : out;
     norm_forward(call_, {input, 1, inputs_[kGamma], state.mean, state.rstd}, inputs_[kBeta],
                  kNormEps, normed);
     if (!normed.is_same(state.normed)) state.normed.copy_(normed);
@@ -263,12 +263,11 @@ BlockTensors AttentionBlock::backward(const BlockState& state, const Tensor& gra
   project_backward(call_, grad_projected, has(kGamma) ? state.normed : input, inputs_[kInWeight],
                    grad_normed, grads[kInWeight], grads[kInBias], row_sums);
   if (needs_norm) {
-    const ScalarType opmath = opmath_type(input.scalar_type());
-    const NormGradients norm{wanted[kInput] ? grads[kInput] : like(input),
-                             call_.empty({width}, opmath), call_.empty({width}, opmath), grad_out};
-    norm_backward(call_, {input, 1, inputs_[kGamma], state.mean, state.rstd}, grad_normed, norm);
-    if (wanted[kGamma]) grads[kGamma].copy_(norm.dgamma);
-    if (wanted[kBeta]) grads[kBeta].copy_(norm.dbeta);
+    norm_backward(call_, {input, 1, inputs_[kGamma], state.mean, state.rstd}, grad_normed,
+                  {.dx = grads[kInput],
+                   .dgamma = grads[kGamma],
+                   .dbeta = grads[kBeta],
+                   .residual_grad = grad_out});
   }
   return grads;
 }

@@ -9,10 +9,14 @@
 namespace torch_ext {
 namespace {
 
-ConstRows read_weights(Call& call, const Norm& norm, const Tensor& weights) {
+// Converts the weights only if the kernel for `params` cannot read them as they are.
+template <class Params>
+ConstRows read_weights(Call& call, const Params& params, const Norm& norm, const Tensor& weights) {
   if (!weights.defined()) return {};
-  const ScalarType type = norm.x.scalar_type();
-  return call.read(call.dense(weights, weights.scalar_type() == type ? type : opmath_type(type)),
+  const ScalarType type = weights.scalar_type();
+  const bool is_mixed = params.dtype() == Dtype::Float32 && !params.is_plain_rms_norm();
+  const bool is_readable = kernel_type(type) == params.dtype() || (is_mixed && type != at::kDouble);
+  return call.read(call.dense(weights, is_readable ? type : opmath_type(norm.x.scalar_type())),
                    norm.dims);
 }
 
@@ -30,21 +34,36 @@ int64_t count_splits(const Call& call, const Extent& extent, int64_t element_siz
 
 }  // namespace
 
-void norm_forward(Call& call, const Norm& norm, const Tensor& beta, double eps, const Tensor& y) {
+at::SymDimVector per_row_sizes(const Tensor& x, int64_t dims) {
+  at::SymDimVector sizes(x.sym_sizes());
+  std::fill(sizes.end() - dims, sizes.end(), 1);
+  return sizes;
+}
+
+void norm_forward(Call& call, const Norm& norm, const Tensor& beta, double eps, const Tensor& y,
+                  const Residual& add) {
   const auto [rows, cols] = Extent(norm.x, norm.dims);
   if (cols == 0) {
     norm.rstd.fill_(1 / std::sqrt(eps));
     if (norm.mean.defined()) norm.mean.zero_();
   }
-  call.launch(NormForward{.rows = rows,
-                          .cols = cols,
-                          .x = call.read(norm.x, norm.dims),
-                          .gamma = read_weights(call, norm, norm.gamma),
-                          .beta = read_weights(call, norm, beta),
-                          .eps = eps,
-                          .y = Call::write(y, norm.dims),
-                          .mean = norm.mean.defined() ? norm.mean.mutable_data_ptr() : nullptr,
-                          .rstd = norm.rstd.mutable_data_ptr()});
+  NormForward params{.rows = rows,
+                     .cols = cols,
+                     .x = call.read(norm.x, norm.dims),
+                     .eps = eps,
+                     .y = Call::write(y, norm.dims),
+                     .mean = norm.mean.defined() ? norm.mean.mutable_data_ptr() : nullptr,
+                     .rstd = norm.rstd.mutable_data_ptr()};
+  if (add.input.defined()) {
+    params.add = {.input = call.read(add.input),
+                  .residual = call.read(add.residual),
+                  .dropout = add.dropout.describe(call),
+                  .total = Call::write(norm.x),
+                  .total_copy = Call::write(add.x_copy)};
+  }
+  params.gamma = read_weights(call, params, norm, norm.gamma);
+  params.beta = read_weights(call, params, norm, beta);
+  call.launch(params);
 }
 
 void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGradients& gradients) {
@@ -55,25 +74,32 @@ void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGra
   const Tensor dgamma_partials = call.empty({splits, extent.cols}, opmath);
   const Tensor dbeta_partials =
       is_layer_norm ? call.empty({splits, extent.cols}, opmath) : Tensor();
-  call.launch(
-      NormBackward{.rows = extent.rows,
-                   .cols = extent.cols,
-                   .dy = call.read(dy, norm.dims),
-                   .x = call.read(norm.x, norm.dims),
-                   .gamma = read_weights(call, norm, norm.gamma),
-                   .mean = is_layer_norm ? call.dense(norm.mean, opmath).const_data_ptr() : nullptr,
-                   .rstd = call.dense(norm.rstd, opmath).const_data_ptr(),
-                   .residual_grad = call.read(gradients.residual_grad, norm.dims),
-                   .dx = Call::write(gradients.dx, norm.dims),
-                   .quantisation = gradients.quantisation,
-                   .splits = splits,
-                   .dgamma_partials = Call::write(dgamma_partials),
-                   .dbeta_partials = Call::write(dbeta_partials)});
+  NormBackward params{
+      .rows = extent.rows,
+      .cols = extent.cols,
+      .dy = call.read(dy, norm.dims),
+      .x = call.read(norm.x, norm.dims),
+      .mean = is_layer_norm ? call.dense(norm.mean, opmath).const_data_ptr() : nullptr,
+      .rstd = call.dense(norm.rstd, opmath).const_data_ptr(),
+      .residual_grad = call.read(gradients.residual_grad, norm.dims),
+      .dx = Call::write(gradients.dx, norm.dims),
+      .quantisation = gradients.quantisation,
+      .splits = splits,
+      .dgamma_partials = Call::write(dgamma_partials),
+      .dbeta_partials = Call::write(dbeta_partials),
+      .dinput = Call::write(gradients.dinput),
+      .dropout = gradients.dropout.describe(call)};
+  params.gamma = read_weights(call, params, norm, norm.gamma);
+  call.launch(params);
 
   const auto add_up = [&](const Tensor& total, const Tensor& partials) {
     if (!total.defined()) return;
     Tensor flat = total.view({extent.cols});
-    at::sum_out(flat, partials, 0);
+    if (total.scalar_type() == opmath) {
+      at::sum_out(flat, partials, 0);
+    } else {
+      flat.copy_(partials.sum(0));  // sum_out would round each partial first
+    }
   };
   add_up(gradients.dgamma, dgamma_partials);
   add_up(gradients.dbeta, dbeta_partials);

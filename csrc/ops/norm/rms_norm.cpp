@@ -10,13 +10,6 @@
 namespace torch_ext {
 namespace {
 
-// The shape of a per-row statistic: that of x, with its last `dims` sizes set to 1.
-at::SymDimVector per_row_sizes(const Tensor& x, int64_t dims) {
-  at::SymDimVector sizes(x.sym_sizes());
-  std::fill(sizes.end() - dims, sizes.end(), 1);
-  return sizes;
-}
-
 void check_trailing(const Call& call, const char* name, Sizes sizes, const char* x_name,
                     const Tensor& x) {
   const auto dims = std::ssize(sizes);
