@@ -1,13 +1,13 @@
 """The residual norms: dropout, a residual connection, and a layer norm or an RMSNorm."""
 
-from typing import Literal, overload
+from functools import partial
+from typing import Any, Literal, overload
 
 import torch
 from torch import Tensor
 
 from torch_ext._extension import ops
 from torch_ext._ops.common.arguments import (
-    FLOAT_TYPES,
     as_float,
     check_optional_tensors,
     check_tensors,
@@ -15,14 +15,11 @@ from torch_ext._ops.common.arguments import (
     opmath_type,
 )
 from torch_ext._ops.common.autocast import autocast_type, cast
-from torch_ext._ops.common.autograd import (
-    Context,
-    Gradients,
-    define_function,
-    final_derivative,
-    needs_grad,
-    scatter,
-)
+from torch_ext._ops.common.autograd import Context, Gradients, Op, define_op, needs_grad, scatter
+from torch_ext._ops.common.dropout import dropout_formula
+from torch_ext._ops.common.formula import backward_needs_formula, formula_gradients
+from torch_ext._ops.common.sharding import Sharding
+from torch_ext._ops.common.split_backward import allow_split_backward
 
 # Looked up once: a tiny call would notice.
 _forward = ops.residual_norm_forward.default
@@ -39,8 +36,47 @@ _AUTOCASTS_TO_FP32 = {
 }
 
 
+def _normalise(total: Tensor, weight: Tensor | None, eps: float, is_layer_norm: bool) -> Tensor:
+    """The norm without its bias, in the opmath type."""
+    x = total.to(opmath_type(total.dtype))
+    if is_layer_norm:
+        x = x - x.mean(-1, keepdim=True)
+    x = x * ((x * x).mean(-1, keepdim=True) + eps).rsqrt()
+    return x if weight is None else x * weight.to(x.dtype)
+
+
+def _formula(
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seeds: Tensor | None,
+    p: float,
+    eps: float,
+    is_layer_norm: bool,
+    widens_out: bool,
+    prenorm: bool,
+) -> list[Tensor]:
+    dropped = dropout_formula(input.to(opmath_type(input.dtype)), seeds, p)
+    total = (residual + dropped).to(torch.promote_types(input.dtype, residual.dtype))
+    out = _normalise(total, weight, eps, is_layer_norm)
+    if bias is not None:
+        out = out + bias.to(out.dtype)
+    if not widens_out:
+        out = out.to(total.dtype)
+    return [out, total] if prenorm else [out]
+
+
+def _sharding(input: Tensor, prenorm: bool, **_: Any) -> Sharding:
+    rows = range(input.dim() - 1)
+    return Sharding({"input": rows, "residual": rows}, [rows] * (1 + prenorm), seeds="seeds")
+
+
 class _ResidualNorm(torch.autograd.Function):
-    """Returns the norm and the total, and with `copies_total` a second total that is not saved."""
+    """Returns the norm, the total that it saves, and with `totals=2` one that it does not save.
+
+    The saved total is always an output, so that a second derivative can flow through it.
+    """
 
     @staticmethod
     def forward(
@@ -54,32 +90,30 @@ class _ResidualNorm(torch.autograd.Function):
         eps: float,
         is_layer_norm: bool,
         widens_out: bool,
-        copies_total: bool,
+        totals: int,
     ) -> tuple[Tensor, ...]:
-        out, *totals, rstd = _forward(
-            input,
-            residual,
-            weight,
-            bias,
-            seeds,
-            p,
-            eps,
-            is_layer_norm,
-            widens_out,
-            1 + copies_total,
+        results: list[Tensor] = _forward(
+            input, residual, weight, bias, seeds, p, eps, is_layer_norm, widens_out, totals
         )
-        mean, rstd = (rstd, totals.pop()) if is_layer_norm else (None, rstd)
-        ctx.save_for_backward(totals[0], rstd, mean, weight, seeds)
-        ctx.p, ctx.input_type = p, input.dtype
+        mean = results.pop() if is_layer_norm else None
+        rstd = results.pop()
+        ctx.save_for_backward(results[1], rstd, mean, weight, seeds)
+        ctx.p, ctx.eps, ctx.input_type = p, eps, input.dtype
         ctx.set_materialize_grads(False)
-        return out, *totals
+        return tuple(results)
 
     @staticmethod
-    @final_derivative("dropout_add_norm")
-    def backward(ctx: Context, grad_out: Tensor | None, *grad_totals: Tensor | None) -> Gradients:
+    def backward(
+        ctx: Context,
+        grad_out: Tensor | None,
+        grad_total: Tensor | None,
+        grad_copy: Tensor | None = None,
+    ) -> Gradients:
+        grad_total = _sum(grad_total, grad_copy)
+        if backward_needs_formula(grad_out, grad_total):
+            return _formula_backward(ctx, grad_out, grad_total)
         total, rstd, mean, weight, seeds = ctx.saved_tensors
         wants_input, wants_residual, wants_weight, wants_bias, *others = ctx.needs_input_grad
-        grad_total = grad_totals[-1]
         if grad_out is None:  # Only the total was used, so the norm must add exact zeros.
             grad_out = total = total.new_zeros(()).expand_as(total)
             rstd, mean, weight = torch.zeros_like(rstd), None, None
@@ -107,10 +141,70 @@ class _ResidualNorm(torch.autograd.Function):
         )
 
 
-_residual_norm = define_function(
+def _sum(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    return second if first is None else first if second is None else first + second
+
+
+def _formula_backward(
+    ctx: Context, grad_out: Tensor | None, grad_total: Tensor | None
+) -> Gradients:
+    """Forward did not save its input and residual, so this starts from their total."""
+    total, _, mean, weight, seeds = ctx.saved_tensors
+    wants_input, wants_residual, wants_weight, wants_bias, *others = ctx.needs_input_grad
+    grad_input = grad_weight = grad_bias = None
+    if grad_out is not None:
+        grad_out = grad_out.to(opmath_type(total.dtype))
+        inputs = (total, weight, ctx.eps, mean is not None)
+        of_norm, grad_weight = formula_gradients(_normalise, inputs, (True, wants_weight), grad_out)
+        grad_total = _sum(grad_total, of_norm)
+        if wants_bias:
+            grad_bias = grad_out.sum_to_size(total.shape[-1:])
+    if wants_input and grad_total is not None:
+        grad_input = dropout_formula(grad_total, seeds, ctx.p)
+    grad_residual = grad_total if wants_residual else None
+    return grad_input, grad_residual, grad_weight, grad_bias, *[None] * len(others)
+
+
+def _kernels(
+    apply: Op,
+    input: Tensor,
+    residual: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    seeds: Tensor | None,
+    p: float,
+    eps: float,
+    is_layer_norm: bool,
+    widens_out: bool,
+    prenorm: bool,
+) -> list[Tensor]:
+    """Writes only the totals that backward or the caller will read."""
+    arguments = (input, residual, weight, bias, seeds, p, eps, is_layer_norm, widens_out)
+    if not needs_grad(input, residual, weight, bias):
+        results: list[Tensor] = _forward(*arguments, int(prenorm))
+        return results[:2]
+    if not prenorm:
+        return [apply(*arguments, 1)[0]]
+    # Where PyTorch's norm saves an fp32 copy of the total, its caller may change the total in
+    # place. So ours gets a total of its own there.
+    is_cpu_rms_norm = input.is_cpu and not is_layer_norm
+    needs_copy = widens_out or (is_cpu_rms_norm and _has_16_bit_total(input, residual))
+    out, *_, total = apply(*arguments, 1 + needs_copy)
+    return [out, total]
+
+
+def _has_16_bit_total(input: Tensor, residual: Tensor) -> bool:
+    return input.dtype == residual.dtype and input.dtype in (torch.float16, torch.bfloat16)
+
+
+allow_split_backward(_ResidualNorm)
+_residual_norm = define_op(
     "residual_norm(Tensor input, Tensor residual, Tensor? weight, Tensor? bias, Tensor? seeds, "
-    "float p, float eps, bool is_layer_norm, bool widens_out, bool copies_total) -> Tensor[]",
-    _ResidualNorm,
+    "float p, float eps, bool is_layer_norm, bool widens_out, bool prenorm) -> Tensor[]",
+    partial(_kernels, _ResidualNorm.apply),
+    _formula,
+    _sharding,
+    direct=partial(_kernels, super(torch.autograd.Function, _ResidualNorm).apply),
 )
 
 
@@ -129,29 +223,21 @@ def _dropout_add_norm(
     op = "dropout_add_layer_norm" if is_layer_norm else "dropout_add_rms_norm"
     check_tensors(op, input=input, residual=residual)
     check_optional_tensors(op, weight=weight, bias=bias)
-    types = (input.dtype, residual.dtype)
-    if torch.float64 in types:  # The kernels mix the other float types, but not this one.
+    if torch.float64 in (input.dtype, residual.dtype):  # The kernels mix only the other types.
         input, residual = cast(input, torch.float64), cast(residual, torch.float64)
     if eps is None:
         eps = torch.finfo(opmath_type(input.dtype)).eps
-
-    is_16_bit = types[0] == types[1] and types[0] in FLOAT_TYPES[:2]
-    is_cpu = input.is_cpu
     widens_out = (
-        is_16_bit and _AUTOCASTS_TO_FP32[is_layer_norm, is_cpu] and autocast_type(input) is not None
+        _AUTOCASTS_TO_FP32[is_layer_norm, input.is_cpu]
+        and _has_16_bit_total(input, residual)
+        and autocast_type(input) is not None
     )
-    # Where PyTorch's norm saves an fp32 copy of the total, the total may be changed in place.
-    copies_total = (
-        prenorm
-        and (widens_out or (is_16_bit and is_cpu and not is_layer_norm))
-        and needs_grad(input, residual, weight, bias)
-    )
-    p = as_float(p)
+    p, eps = as_float(p), as_float(eps)
     seeds = dropout_seeds(input, p, training)
-    results: tuple[Tensor, ...] = _residual_norm(
-        input, residual, weight, bias, seeds, p, eps, is_layer_norm, widens_out, copies_total
+    results: list[Tensor] = _residual_norm(
+        input, residual, weight, bias, seeds, p, eps, is_layer_norm, widens_out, bool(prenorm)
     )
-    return (results[0], results[-1]) if prenorm else results[0]
+    return (results[0], results[1]) if prenorm else results[0]
 
 
 @overload
