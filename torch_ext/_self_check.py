@@ -38,6 +38,18 @@ def _plain_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     return _plain_softmax(q @ k.mT / 8) @ v
 
 
+def _packed_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    offsets = torch.tensor([0, 70, 70, 100], device=q.device)
+    return functional.varlen_attn(q, k, v, offsets, offsets, 70, 70, window_size=(40, 9))
+
+
+def _plain_packed_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    is_second = torch.arange(100) >= 70
+    is_visible = (is_second[:, None] == is_second).triu(-40).tril(9).to(q.device)
+    scores = (q.transpose(0, 1) @ k.permute(1, 2, 0) / 8).masked_fill(~is_visible, -torch.inf)
+    return (scores.softmax(-1) @ v.transpose(0, 1)).transpose(0, 1)
+
+
 def _softmax(scores: Tensor) -> Tensor:
     return functional.softmax_dropout(scores, _padding(scores)[:, None, None])
 
@@ -66,6 +78,7 @@ def _plain_grouped_matmul(x: Tensor, weight: Tensor) -> Tensor:
 
 CHECKS = {
     "attention": Check(_attention, _plain_attention, [(2, 2, 72, 64)] * 3),
+    "varlen": Check(_packed_attention, _plain_packed_attention, [(100, 2, 64)] * 3),
     "softmax_dropout": Check(_softmax, _plain_softmax, [(2, 2, 5, 72)]),
     "lstm": Check(_lstm, _plain_lstm, [(5, 3, 64), (256, 64), (256, 64), (256,), (256,)]),
     "rms_norm": Check(

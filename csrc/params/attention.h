@@ -12,7 +12,6 @@
 #include "params/dropout.h"
 #include "params/score_modifiers.h"
 #include "params/sequences.h"
-#include "params/window.h"
 
 namespace torch_ext {
 
@@ -26,11 +25,6 @@ struct HeadTensor {
   template <class T>
   TORCH_EXT_HOST_DEVICE T* row(int batch, int head, int index) const {
     return static_cast<T*>(data) + batch * batch_stride + head * head_stride + index * row_stride;
-  }
-
-  template <class T>
-  TORCH_EXT_HOST_DEVICE T* row(const Sequence<int>& sequence, int head, int index) const {
-    return row<T>(sequence.batch, head, sequence.offset + index);
   }
 };
 
@@ -72,9 +66,26 @@ struct AttentionMasks {
   float* key_bias = nullptr;
 };
 
-// One head of one batch item.
-struct Head {
-  int item, index;
+// A batch item and its place in a WorkList.
+struct alignas(8) ListedItem {
+  Item<int> item;
+  int first_part, parts;
+  int first_query_tile;  // its first_part in the list of query tiles
+};
+
+// Cuts the queries, or the keys, of each batch item into parts. A work tile is one part of one
+// head. In a padded batch every item has max_parts. For a packed one a kernel writes the list.
+struct WorkList {
+  int tile_rows = 0;
+  int max_parts = 0;  // of one sequence
+  int capacity = 0;   // the parts of all items; for a packed batch, an upper bound
+  // Scratch, or null in a padded batch: the item of each part, and the number of parts.
+  ListedItem* items = nullptr;
+  uint32_t* size = nullptr;
+
+  TORCH_EXT_HOST_DEVICE int count_tiles(int rows) const {
+    return (rows + tile_rows - 1) / tile_rows;
+  }
 };
 
 struct AttentionProblem {
@@ -83,27 +94,18 @@ struct AttentionProblem {
   Dtype dtype;
   MatrixUnit unit;
   int multiprocessors;
-  int batch, heads, key_heads;
+  int heads, key_heads;
   int group_size;  // heads / key_heads: the query heads that share a key head
-  Sequences<int> queries, keys;
+  Sequences<int> sequences;
+  WorkList query_tiles;
   HeadTensor query, key, value, out;
   // Dense, with a byte for each element of `out`: see remainder.cuh. Optional in forward.
   uint8_t* remainder;
-  float* stats;  // a SoftmaxStats, which stands for the LSE, for each dense_row()
-  Window<int> window;
+  float* stats;  // a SoftmaxStats, which stands for the LSE, for each query; dense
   Dropout dropout;
   ScoreModifiers<float, AttentionMasks> modifiers;  // the scale is positive
   // Scratch: the TileScheduler's counter. Null where all work tiles cost the same.
   uint32_t* tiles_claimed;
-
-  TORCH_EXT_HOST_DEVICE Head key_head(Head head) const {
-    return {head.item, head.index / group_size};
-  }
-
-  // A query's index among those of all batch items and heads.
-  TORCH_EXT_HOST_DEVICE int64_t dense_row(Head head, int query_index) const {
-    return queries.dense_row(head.item, head.index, heads, query_index);
-  }
 
   // The kHeadDim of the kernels that take this problem.
   int tile_head_dim() const {
@@ -139,13 +141,13 @@ struct AttentionBackward {
   // The logits' gradient is added to it, with atomics.
   HeadTensor grad_mask;
 
-  int query_tiles;    // for each head
-  QueryTerms* terms;  // scratch; [batch, heads, query_tiles]
+  WorkList key_parts;  // a part is a tile of keys, or else a split
+  QueryTerms* terms;   // scratch; one for each query tile of each head
   // Key tiles add their parts of dQ to an fp32 accumulator with atomics, in no fixed order. For a
   // deterministic result, a head's key tiles are dealt among `splits` CTAs instead, each of which
   // adds in order to a partial dQ of its own. Otherwise `splits` is 0.
   int splits;
-  float* grad_query_accum;  // scratch; [partials(), batch, heads, query_tiles] tiles of dQ
+  float* grad_query_accum;  // scratch; for each partial, a tile of dQ for each of the terms
 
   TORCH_EXT_HOST_DEVICE int partials() const { return splits > 1 ? splits : 1; }
 };

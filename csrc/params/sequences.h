@@ -1,41 +1,88 @@
-// Where each batch item's queries, or keys, lie in a [batch, heads, rows, head dim] tensor.
+// Where each batch item's queries and keys lie in a [batch, heads, rows, head dim] tensor.
+//
+// In a padded batch each item has its own index in the batch dimension, and all of its rows; a mask
+// hides the padding. In a packed batch that dimension is 1, and the items follow each other along
+// the rows. Either way the kernels work on one Item at a time, and do not know which it came from.
 #pragma once
 
-#include "params/rows.h"
+#include "params/window.h"
 
 namespace torch_ext {
 
-// The rows [offset, offset + length) at one index of the tensor's batch dimension.
+// The rows [offset, offset + length).
 template <class Index>
 struct Sequence {
-  Index batch, offset, length;
+  Index offset, length;
 };
 
-// The sequences of a padded batch: each item has its own index in the batch dimension, and all of
-// its rows. A mask hides the padding.
 template <class Index>
-class Sequences {
- public:
-  Sequences() = default;
-  explicit Sequences(Index length) : length_(length) {}
+struct Item {
+  Index batch;  // its index in the batch dimension
+  Sequence<Index> queries, keys;
+  Window<Index> window;
 
-  TORCH_EXT_HOST_DEVICE Sequence<Index> operator[](Index item) const { return {item, 0, length_}; }
+  // Dropout's row for a query, where the tensor has `rows` of them. Dropout counts an item after
+  // another, and a head after another in each. So a packed batch's mask depends on nothing but the
+  // lengths, and with equal lengths it is the padded batch's.
+  TORCH_EXT_HOST_DEVICE int64_t dropout_row(Index rows, Index heads, Index head,
+                                            Index query) const {
+    return (int64_t{batch} * rows + queries.offset) * heads + int64_t{head} * queries.length +
+           query;
+  }
+};
 
-  // An upper bound on the lengths, which sizes grids and scratch memory.
-  TORCH_EXT_HOST_DEVICE Index max_length() const { return length_; }
+// The offsets of a packed batch's queries, or of its keys, as the caller gave them.
+struct Offsets {
+  const void* data = nullptr;  // null in a padded batch
+  int64_t stride = 1;
+  bool is_int64 = false;  // or else int32
 
-  // The size of the tensor's dimension of rows.
-  TORCH_EXT_HOST_DEVICE Index rows() const { return length_; }
+  TORCH_EXT_HOST_DEVICE int64_t operator[](int64_t index) const {
+    return is_int64 ? static_cast<const int64_t*>(data)[index * stride]
+                    : static_cast<const int32_t*>(data)[index * stride];
+  }
+};
 
-  // Where a sequence's row `index` lies in a dense [batch, heads, rows] tensor. The softmax
-  // statistics are laid out so, and dropout counts its rows so.
-  TORCH_EXT_HOST_DEVICE int64_t dense_row(Index item, Index head, Index heads, Index index) const {
-    const Sequence<Index> sequence = (*this)[item];
-    return int64_t{sequence.batch * heads + head} * rows() + (sequence.offset + index);
+template <class Index>
+struct Sequences {
+  // A packed batch ends with two items more: the queries past the last offset, which see no key,
+  // and then the keys past the last offset, which no query sees. So all those rows get zeros.
+  static constexpr int kTrailingItems = 2;
+
+  Index count;                 // but for the trailing items
+  Index query_rows, key_rows;  // of the tensors
+  Index max_queries, max_keys;
+  // In a packed batch, it counts from the diagonal that ends at each item's last query and key.
+  Window<Index> window;
+  Offsets query_offsets, key_offsets;
+
+  TORCH_EXT_HOST_DEVICE bool is_packed() const { return query_offsets.data != nullptr; }
+
+  TORCH_EXT_HOST_DEVICE Index items() const { return count + (is_packed() ? kTrailingItems : 0); }
+
+  TORCH_EXT_HOST_DEVICE Item<Index> padded(Index index) const {
+    return {index, {0, query_rows}, {0, key_rows}, window};
   }
 
- private:
-  Index length_ = 0;
+  // This reads the offsets, which must have been checked.
+  TORCH_EXT_HOST_DEVICE Item<Index> operator[](Index index) const {
+    if (!is_packed()) return padded(index);
+    const auto sequence = [&](const Offsets& offsets, Index rows, Index trailing_item) {
+      const auto offset = static_cast<Index>(offsets[index < count ? index : count]);
+      const Index end = index < count            ? static_cast<Index>(offsets[index + 1])
+                        : index == trailing_item ? rows
+                                                 : offset;
+      return Sequence<Index>{offset, end - offset};
+    };
+    const Sequence<Index> queries = sequence(query_offsets, query_rows, count),
+                          keys = sequence(key_offsets, key_rows, count + 1);
+    return {0, queries, keys, window.shifted(keys.length - queries.length)};
+  }
+};
+
+// A launch that only checks a packed batch's offsets, by a device-side assertion.
+struct OffsetCheck {
+  Sequences<int64_t> sequences;
 };
 
 }  // namespace torch_ext

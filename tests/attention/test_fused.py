@@ -39,18 +39,8 @@ def learned_bias(shape, dtype=torch.bfloat16, batch=1, **options):
 
 
 @pytest.fixture
-def check(tensor_core_device, matrix_unit, monkeypatch, capfd):
-    """`Case.check`, which also insists that both passes took the fused kernels."""
-    monkeypatch.setenv("TORCH_EXT_LOG", "1")
-
-    def check(case, layout=layouts.contiguous):
-        results = case.check(tensor_core_device, layout)
-        log = capfd.readouterr().err
-        assert f": {matrix_unit} kernel on" in log
-        assert f": {matrix_unit} kernel, backward on" in log
-        return results
-
-    return check
+def check(check_fused):
+    return check_fused
 
 
 def matrix_instructions(launch):

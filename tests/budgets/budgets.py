@@ -257,6 +257,12 @@ CODE += [
     ),
     Code(kernel="^attention_block_masks", registers=32, why="Many threads hide its small loads."),
     Code(
+        kernel="^attention_(plan|check_offsets)",
+        registers=32,
+        shared_bytes=8,
+        why="One CTA of 1,024 threads.",
+    ),
+    Code(
         kernel="^attention_query_terms",
         registers=40,
         has=WIDE_ACCESSES,

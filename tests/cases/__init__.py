@@ -15,6 +15,7 @@ from tests.cases import (
     rms_norm,
     softmax_dropout,
     swiglu,
+    varlen,
 )
 
 WITH_DROPOUT = {
@@ -22,6 +23,7 @@ WITH_DROPOUT = {
     "dropout_add_rms_norm": partial(residual_norm.rms_norm, p=0.5, prenorm=True),
     "softmax_dropout": partial(softmax_dropout.functional_call, mask="additive", p=0.5),
     "sdpa": partial(attention.sdpa, masks=("additive", "padding"), p=0.5),
+    "varlen_attn": partial(varlen.functional_call, window_size=(3, 1), trailing=2, p=0.5),
     "self_attention": partial(attention.module, bias=True, masks=("additive", "time"), p=0.5),
     "encdec_norm_add": partial(
         attention.module, cross=True, norm_add=True, masks=("padding",), p=0.5

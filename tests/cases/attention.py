@@ -40,7 +40,9 @@ def sdpa(
         if attn_mask is not None and attn_mask.dtype == torch.bool:
             attn_mask = ~attn_mask
         padding = None if key_padding_mask is None else key_padding_mask[:, None, None]
-        weights = masked_softmax(scores, attn_mask, padding, is_causal=options.get("is_causal"))
+        outside = outside_window(*scores.shape[2:], options.get("window_size", (-1, -1)))
+        masks = (attn_mask, padding, outside if "window_size" in options else None)
+        weights = masked_softmax(scores, *masks, is_causal=options.get("is_causal"))
         return dropout(weights, keep, p) @ value
 
     def recover_masks(device):
@@ -67,6 +69,17 @@ def sdpa(
     sums |= dict.fromkeys(["grad_key", "grad_value"], queries * heads // kv_heads)
     case = Case(ours, reference, inputs, dtype, sum_lengths=sums)
     return case.but(recover_masks=recover_masks) if p else case
+
+
+def outside_window(queries, keys, window_size, shift=0):
+    """True hides. Query i's diagonal is key i + shift."""
+    left, right = window_size
+    is_inside = torch.ones(queries, keys, dtype=torch.bool)
+    if left >= 0:
+        is_inside = is_inside.triu(shift - left)
+    if right >= 0:
+        is_inside = is_inside.tril(shift + right)
+    return ~is_inside
 
 
 def with_scores_beyond_fp16(case):

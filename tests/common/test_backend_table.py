@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.nn.attention.bias import causal_lower_right
+from torch.nn.attention.varlen import AuxRequest
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import torch_ext
@@ -36,6 +37,11 @@ def attend(dtype=FP16, queries=128, keys=128, size=64, mask=None, padding=False,
     if padding:
         options["key_padding_mask"] = torch.empty(2, keys, dtype=torch.bool)
     functional.scaled_dot_product_attention(query, key, key, mask, **options)
+
+
+def attend_packed(dtype=FP16, size=64, **options):
+    x, offsets = torch.empty(200, 8, size, dtype=dtype, requires_grad=True), [0, 128, 200]
+    functional.varlen_attn(x, x, x, offsets, offsets, 128, 128, **options)
 
 
 def attend_in_module(dtype, mask=None):
@@ -85,6 +91,18 @@ CALLS = {
         "fp32, padding and dropout, in a module": (partial(attend_in_module, FP32), ""),
         "fp32, padding and a mask, in a module": (partial(attend_in_module, FP32, torch.bool), ""),
         "fp64": (partial(attend, torch.float64), ALL),
+        "fp16, a window": (partial(attend, window_size=(32, 32)), ALL),
+        "fp16, a window, one query": (partial(attend, queries=1, window_size=(32, 32)), ""),
+        "fp32, a window": (partial(attend, FP32, window_size=(32, 32)), ALL),
+        "fp16, packed, dropout": (partial(attend_packed, dropout_p=0.1), SKIPPING),
+        "fp16, packed, causal": (partial(attend_packed, window_size=(-1, 0)), SKIPPING),
+        "fp16, packed, a window": (partial(attend_packed, window_size=(32, 32)), SKIPPING),
+        "fp16, packed, head size 256": (partial(attend_packed, size=256), ""),
+        "fp32, packed": (partial(attend_packed, FP32), ""),
+        "fp32, packed, with the LSE": (
+            partial(attend_packed, FP32, return_aux=AuxRequest(True)),
+            ALL,
+        ),
     },
     "LSTM": {
         "fp32, dense": (partial(recur, FP32), ""),

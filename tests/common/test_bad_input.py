@@ -107,7 +107,7 @@ def test_integer_input(device, op):
 
 @each(cases.without(cases.ALL, "swiglu_packed"))
 def test_argument_left_on_the_host(accelerator, op):
-    may_stay = ("lengths", "group_ends", "scale_x", "offset_x")
+    may_stay = ("lengths", "group_ends", "cu_seq_q", "cu_seq_k", "scale_x", "offset_x")
     assert_each_is_checked(*forward_arguments(op, accelerator), wrong_device, skip=may_stay)
 
 

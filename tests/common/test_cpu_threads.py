@@ -3,7 +3,16 @@
 import pytest
 import torch
 
-from tests.cases import attention, each, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu
+from tests.cases import (
+    attention,
+    each,
+    grouped_matmul,
+    lstm,
+    rms_norm,
+    softmax_dropout,
+    swiglu,
+    varlen,
+)
 from tests.support.case import DROPOUT_SEED
 from tests.support.data import half_and_single, normal
 from tests.support.observe import allocated_bytes
@@ -97,6 +106,13 @@ def test_blocks_of_padded_items(mask_type, is_causal):
         padding = normal(3, 400).masked_fill(padding, -torch.inf)
     case = attention.sdpa(torch.float32, **sizes, p=0.25, is_causal=is_causal)
     check_also_in_inference_mode(case.with_inputs(key_padding_mask=padding.to(mask_type)))
+
+
+def test_packed_sequences():
+    """The first is too large to leave to one thread."""
+    options = {"heads": 2, "kv_heads": 1, "trailing": 2, "p": 0.25}
+    case = varlen.functional_call(torch.float32, lengths=[300, 40, 0, (7, 90), 1, 33], **options)
+    check_also_in_inference_mode(case)
 
 
 @pytest.mark.parametrize("items", [1, 6])

@@ -5,13 +5,17 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode, sdpa_backward_flop_count
 
-from tests.cases import attention, grouped_matmul, lstm
+from tests.cases import attention, grouped_matmul, lstm, varlen
 from torch_ext import functional, nn
 
 FLOAT = torch.float32
 # Each with the multiply-adds of the scores, which our backward computes again.
 CASES = {
     "sdpa": (lambda: attention.sdpa(FLOAT, heads=4, kv_heads=2, value_size=6), 3 * 4 * 5 * 7 * 8),
+    "varlen": (
+        lambda: varlen.functional_call(FLOAT, heads=4, kv_heads=2, value_size=6, trailing=2),
+        4 * (5 * 7 + 4 * 3) * 8,
+    ),
     "self": (lambda: attention.module(FLOAT, bias=True), 3 * 2 * 5 * 5 * 8),
     "encdec": (lambda: attention.module(FLOAT, cross=True, norm_add=True), 3 * 2 * 5 * 7 * 8),
     "lstm": (lambda: lstm.functional_call(FLOAT, layers=2, directions=2, projection=5), 0),
@@ -66,6 +70,17 @@ def test_the_module_counts_the_same_on_either_path(batch_first):
     layer = nn.MultiheadAttention(16, 2, batch_first=batch_first, device="meta")
     x = torch.empty(5, 3, 16, device="meta")
     assert count(lambda: layer(x, x, x, need_weights=False)) == count(lambda: layer(x, x, x))
+
+
+def test_packed_sequences_without_values_count_as_their_maxima():
+    x, offsets = (
+        torch.empty(9, 2, 8, device="meta"),
+        torch.empty(4, dtype=torch.int32, device="meta"),
+    )
+    assert (
+        count(lambda: functional.varlen_attn(x, x, x, offsets, offsets, 5, 4))
+        == 4 * 3 * 2 * 5 * 4 * 8
+    )
 
 
 def test_adding_into_a_buffer_is_counted():

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from tests.cases import grouped_matmul, lstm
+from tests.cases import grouped_matmul, lstm, varlen
 from tests.support.backends import recording_backend
 
 FP16, FP32 = torch.float16, torch.float32
@@ -26,7 +26,14 @@ CALLS = [
 each_call = pytest.mark.parametrize(("op", "dtype", "on_host", "reads_host"), CALLS)
 
 
-@each_call
+@pytest.mark.parametrize(
+    ("op", "dtype", "on_host", "reads_host"),
+    [
+        *CALLS,
+        (varlen.functional_call, FP16, ("cu_seq_k",), True),
+        (varlen.functional_call, FP32, (), False),
+    ],
+)
 def test_traced_ops_are_tagged_if_they_read(accelerator, op, dtype, on_host, reads_host):
     torch.compiler.reset()
     case, graphs = op(dtype).but(on_host=on_host), []

@@ -24,6 +24,11 @@ class EveryFamily(torch.nn.Module):
             q, q[:, :1], q[:, 1:], is_causal=True, enable_gqa=True, key_padding_mask=padding
         )
         rows = y.transpose(1, 2).reshape(-1, 8)
+        packed, offsets = rows.unflatten(1, (2, 4)), torch.nn.functional.pad(group_ends, (1, 0))
+        lengths = (offsets, offsets, rows.shape[0], rows.shape[0])
+        rows = functional.varlen_attn(packed, packed, packed, *lengths, window_size=(3, 1)).flatten(
+            1
+        )
         gated = functional.swiglu_packed(self.experts(rows, group_ends, allow_trailing=True))
         return (functional.softmax_dropout(gated, p=0.5, training=self.training),)
 

@@ -27,7 +27,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
-from tests.cases import attention, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu
+from tests.cases import attention, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu, varlen
 from tests.support.case import is_gradient
 from tests.support.data import normal
 from tests.support.errors import refused
@@ -195,6 +195,7 @@ CHECKS = {
     "attention by batch": local(sdpa(), Shard(0), partial_grads=["attn_mask"], **qkv(0)),
     "attention by heads": local(sdpa(), Shard(1), **qkv(1)),
     "attention with plain masks": local(sdpa(), Shard(1), others=None, **qkv(1)),
+    "packed sequences": local(varlen.functional_call, Shard(1), others=None, **qkv(1)),
     "grouped heads": local(sdpa(heads=4, kv_heads=2), Shard(1), **qkv(1)),
     "one key head": local(
         sdpa(heads=4, kv_heads=1), Shard(1), query=Shard(1), partial_grads=["key"]

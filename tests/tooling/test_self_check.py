@@ -43,7 +43,7 @@ def test_a_mismatch_or_an_error_fails_its_row_only(spoil, monkeypatch, capsys):
     assert _self_check.main(["--device", "cpu"]) == 1
     printed = capsys.readouterr().out
     assert re.findall(r"^(\w+) .*FAILED.*FAILED.*FAILED", printed, re.MULTILINE) == ["rms_norm"]
-    assert printed.count(" ok") == 15
+    assert printed.count(" ok") == 3 * (len(_self_check.CHECKS) - 1)
     assert ("no kernel image" in printed) == (spoil is broken)
 
 

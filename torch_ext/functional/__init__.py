@@ -1,6 +1,7 @@
 """The operators as functions, with autograd and autocast unless a function says otherwise."""
 
 from torch_ext._ops.attention.function import scaled_dot_product_attention
+from torch_ext._ops.attention.varlen import varlen_attn
 from torch_ext._ops.grouped.function import grouped_matmul, grouped_matmul_add_
 from torch_ext._ops.lstm.function import lstm
 from torch_ext._ops.norm import (
@@ -29,6 +30,7 @@ __all__ = [
     "softmax_dropout",
     "swiglu",
     "swiglu_packed",
+    "varlen_attn",
 ]
 
 # A pickle names a function by its module, which should be the public one.

@@ -55,12 +55,27 @@ class LogitReader {
   Reader<W> read_masks_[Logits::kMaxMasks];
 };
 
+// A row's visible columns.
+Segment visible_part(int64_t row, const RowPosition& position) {
+  return {row, position.first_visible, position.end_visible - position.first_visible};
+}
+
+// The dropout's factors for a row's visible columns, which may start within a Philox draw.
+template <class W>
+const W* draw_visible(DropoutFactors<W>& draw, const Logits& logits, const RowPosition& position) {
+  const int64_t before = position.first_visible % Dropout::kColsPerDraw,
+                first = position.first_visible - before;
+  return before + draw({position.dropout_row, logits.positions.first_key + first,
+                        position.end_visible - first});
+}
+
 // Writes a row whose visible part is value(at), and whose rest is zero.
 template <class W, class Value>
 void write_visible(Writer<W>& write, Segment visible, int64_t cols, Value value) {
   write({visible.row, 0, cols}, [&](W* out) {
-    for_each_vector<W>(visible.count, [=](auto at) { at.store(out, value(at)); });
-    std::fill(out + visible.count, out + cols, 0);
+    W* first = std::fill_n(out, visible.first, 0);
+    for_each_vector<W>(visible.count, [=](auto at) { at.store(first, value(at)); });
+    std::fill(first + visible.count, out + cols, 0);
   });
 }
 
@@ -90,14 +105,16 @@ template <class W>
   const Prefetcher prefetcher(cols, params.logits.scores, params.out);
 
   for (int64_t row = first_row; row < end_row; ++row) {
-    const Segment visible{row, 0, params.logits.visible_cols(row, cols)};
+    const RowPosition position = params.logits.positions.of_block(row, cols);
+    const Segment visible = visible_part(row, position);
     read_logits(visible, weights);
     const auto stats = exponentiate(weights, visible.count, prefetcher.after({row, 0, cols}));
     if (params.stats != nullptr) static_cast<SoftmaxStats<W>*>(params.stats)[row] = stats;
 
-    const Segment drawn = params.keep ? Segment{row, 0, cols} : visible;
-    const W* factors = draw(drawn);
-    draw.store_flags(params.keep, drawn);
+    const Segment whole{row, 0, cols};
+    const W* factors =
+        params.keep ? draw(whole) + visible.first : draw_visible(draw, params.logits, position);
+    draw.store_flags(params.keep, whole);
     const auto p = [=](auto at) { return at.load(weights) * Vec<W>(stats.inverse_sum); };
     write_visible(write_out, visible, cols, [=](auto at) { return p(at) * at.load(factors); });
     write_visible(write_probabilities, visible, cols, p);
@@ -119,7 +136,8 @@ template <class W>
   const Prefetcher prefetcher(cols, params.logits.scores, params.grad_out, params.grad_scores);
 
   for (int64_t row = first_row; row < end_row; ++row) {
-    const Segment visible{row, 0, params.logits.visible_cols(row, cols)};
+    const RowPosition position = params.logits.positions.of_block(row, cols);
+    const Segment visible = visible_part(row, position);
     const W* p = read_probabilities(visible);
     if (p == nullptr) {
       read_logits(visible, recomputed);
@@ -140,7 +158,7 @@ template <class W>
       p = recomputed;
     }
 
-    const W *grad_out = read_grad(visible), *factors = draw(visible);
+    const W *grad_out = read_grad(visible), *factors = draw_visible(draw, params.logits, position);
     const auto dropped = [=](auto at) { return at.load(p) * at.load(factors); };
     const Vec<W> dot(sum_of<W>(visible.count, [=](auto at) {
       // A hidden column has no gradient, even if the one that comes in is not finite.

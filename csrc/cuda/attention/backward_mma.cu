@@ -24,16 +24,16 @@ struct Storage {
   Tile<T, Tiles::kQueries, kHeadDim> query[kStages], grad_out[kStages];
   Tile<T, Tiles::kKeys, Tiles::kQueries> grad_scores;
   QueryTerms terms[kStages];
+  BackwardWork work;
 
   __device__ __forceinline__ void copy_queries(int stage, const AttentionBackward& params,
                                                const QueryTile& tile) {
     const AttentionProblem& problem = params.problem;
     const int first = tile.first_query();
-    copy_rows<kThreads>(query[stage], problem.query, problem.queries, tile.head, first);
-    copy_rows<kThreads>(grad_out[stage], params.grad_out, problem.queries, tile.head, first);
+    copy_rows<kThreads>(query[stage], problem.query, work.item.queries, tile.head, first);
+    copy_rows<kThreads>(grad_out[stage], params.grad_out, work.item.queries, tile.head, first);
     if (threadIdx.x < sizeof(QueryTerms) / 16) {
-      const auto* source =
-          reinterpret_cast<const uint4*>(params.terms + tile.scratch_index(params));
+      const auto* source = reinterpret_cast<const uint4*>(params.terms + work.scratch_index(tile));
       ptx::copy_async(ptx::shared_address(&terms[stage]) + 16 * threadIdx.x, source + threadIdx.x);
     }
   }
@@ -55,27 +55,28 @@ struct Storage {
 };
 
 template <class T, int kHeadDim>
-__device__ __forceinline__ void run_key_tile(const AttentionBackward& params, const WorkTile& work,
-                                             int first_key) {
+__device__ __forceinline__ void run_key_tile(const AttentionBackward& params) {
   using Tiles = TilesFor<kHeadDim>;
   using Shared = Storage<T, kHeadDim>;
   auto& shared = shared_storage<Shared>();
   const AttentionProblem& problem = params.problem;
-  const int own_warp = warp(), row = own_warp * 16, key = first_key + row;
+  const BackwardWork& work = shared.work;
+  const int own_warp = warp(), row = own_warp * 16, key = work.first_key + row;
 
-  auto tiles = visible_query_tiles<Tiles>(params, work.head, first_key);
+  auto tiles = visible_query_tiles<Tiles>(problem, work);
   const auto copy_next = [&](int stage) {
     if (!tiles.next()) return false;
-    shared.copy_queries(stage, params, QueryTile::at(params, work.head, tiles.index));
+    shared.copy_queries(stage, params, work.query_tile(problem, tiles.index));
     return true;
   };
   bool has_tile = copy_next(0);
   if (has_tile)
-    copy_keys<Shared::kThreads>(shared.key, shared.value, problem, work.head, first_key);
+    copy_keys<Shared::kThreads>(shared.key, shared.value, problem, {work.item, work.key_head},
+                                work.first_key);
 
   Accumulator<kHeadDim> grad_key[1] = {}, grad_value[1] = {};
   for (int stage = 0; has_tile; stage = (stage + 1) % Shared::kStages) {
-    const QueryTile tile = QueryTile::at(params, work.head, tiles.index);
+    const QueryTile tile = work.query_tile(problem, tiles.index);
     const TileKind kind = tiles.kind;
     ptx::commit_copies();
     ptx::wait_for_copies();
@@ -112,9 +113,9 @@ __device__ __forceinline__ void run_key_tile(const AttentionBackward& params, co
     __syncthreads();  // dS is complete, and every warp has read the stage
     if constexpr (Shared::kStages == 1) has_tile = copy_next(0);
     shared.add_grad_query(
-        GradQueryAccum<kHeadDim>::of(params, work.part, tile.scratch_index(params)), own_warp);
+        GradQueryAccum<kHeadDim>::of(params, work.split, work.scratch_index(tile)), own_warp);
   }
-  store_key_gradients<T>(grad_key[0], grad_value[0], params, work.head, key);
+  store_key_gradients<T>(grad_key[0], grad_value[0], params, {work.item, work.key_head}, key);
 }
 
 }  // namespace
@@ -124,10 +125,15 @@ __global__ __launch_bounds__(Storage<T, kHeadDim>::kThreads) void attention_back
     const __grid_constant__ AttentionBackward params, int first_key) {
 #if TORCH_EXT_HAS_MMA
   using Tiles = TilesFor<kHeadDim>;
-  const WorkTile work(blockIdx.x, params.problem.key_heads, key_parts<Tiles>(params));
+  const AttentionProblem& problem = params.problem;
+  if (blockIdx.x >= WorkTile::count(params.key_parts, problem.key_heads)) return;
+  const WorkTile work = WorkTile::at(problem, params.key_parts, problem.key_heads, blockIdx.x);
   const int key = first_key + work.part * Tiles::kKeys;
-  if (key < params.problem.keys[work.head.item].length)
-    run_key_tile<T, kHeadDim>(params, work, key);
+  if (key >= work.item.keys.length) return;
+  if (threadIdx.x == 0)
+    shared_storage<Storage<T, kHeadDim>>().work = BackwardWork::of<Tiles>(problem, work, key);
+  __syncthreads();
+  run_key_tile<T, kHeadDim>(params);
 #else
   __trap();
 #endif
@@ -138,14 +144,16 @@ Status backward_with_mma(const AttentionBackward& params, Stream stream) {
   return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
     using Tiles = TilesFor<kHeadDim>;
     using Shared = Storage<T, kHeadDim>;
-    const int parts = key_parts<Tiles>(params), ctas = problem.batch * problem.key_heads * parts;
+    const int ctas = params.key_parts.capacity * problem.key_heads;
     // A split takes its key tiles in successive launches, since the kernel has no registers left
     // for such a loop. Without splits there is one launch.
-    for (int key = 0; key < problem.keys.max_length(); key += parts * Tiles::kKeys) {
+    int key = 0;
+    do {
       const auto kernel = attention_backward_mma<T, kHeadDim>;
       TORCH_EXT_RETURN_IF_ERROR(
           launch_with_shared<Shared>(kernel, ctas, Shared::kThreads, stream, params, key));
-    }
+      key += params.key_parts.max_parts * Tiles::kKeys;
+    } while (key < problem.sequences.max_keys);
     return cudaSuccess;
   });
 }

@@ -20,7 +20,7 @@ template <int kHeadDim>
 using TilesFor = AttentionTiles<AttentionPass::Backward, MatrixUnit::Wgmma, kHeadDim>;
 
 struct QueryMetadata {
-  QueryTile tile;
+  int head, tile;
   TileKind kind;
   float* grad_query_accum;
 };
@@ -36,6 +36,7 @@ struct Storage {
   Tile<T, Tiles::kQueries, kHeadDim> query[Tiles::kQueryStages], grad_out[Tiles::kQueryStages];
   Tile<T, Tiles::kKeys, Tiles::kQueries> grad_scores[2];  // one warpgroup may be a step ahead
   QueryTerms terms[Tiles::kQueryStages];
+  BackwardWork produced;  // only the producer uses it, and has too few registers to hold it
   MetadataPipeline<WorkMetadata, Tiles::kKeyStages> keys;
   MetadataPipeline<QueryMetadata, Tiles::kQueryStages> queries;
 
@@ -52,8 +53,7 @@ __device__ __forceinline__ void produce(Storage<T, kHeadDim>& shared,
   constexpr uint32_t kKeyBytes = 2 * sizeof(shared.key[0]),
                      kQueryBytes = 2 * sizeof(shared.query[0]) + sizeof(QueryTerms);
   const AttentionProblem& problem = params.problem;
-  const uint32_t parts = key_parts<Tiles>(params),
-                 work_tiles = problem.batch * problem.key_heads * parts;
+  const uint32_t work_tiles = WorkTile::count(params.key_parts, problem.key_heads);
   uint32_t key_step = 0, step = 0;
 
   const auto load_keys = [&](const WorkMetadata& work) {
@@ -61,29 +61,40 @@ __device__ __forceinline__ void produce(Storage<T, kHeadDim>& shared,
     ptx::Mbarrier& barrier = shared.keys.acquire(key_step, has_tiles ? kKeyBytes : 0, work);
     if (!has_tiles) return;
     const uint32_t stage = shared.keys.stage(key_step);
-    load_rows(shared.key[stage], maps.key, barrier, problem.keys, work.head, work.first_row);
-    load_rows(shared.value[stage], maps.value, barrier, problem.keys, work.head, work.first_row);
+    load_rows(shared.key[stage], maps.key, barrier, problem, work.item.keys, work.head(),
+              work.first_row);
+    load_rows(shared.value[stage], maps.value, barrier, problem, work.item.keys, work.head(),
+              work.first_row);
+  };
+  const BackwardWork& work = shared.produced;
+  const auto load_queries = [&](int number, TileKind kind) {
+    const QueryTile tile = work.query_tile(problem, number);
+    const int scratch_index = work.scratch_index(tile);
+    const auto accum = GradQueryAccum<kHeadDim>::of(params, work.split, scratch_index);
+    const uint32_t stage = shared.queries.stage(step);
+    ptx::Mbarrier& barrier =
+        shared.queries.acquire(step, kQueryBytes, {tile.head.index, tile.index, kind, accum.first});
+    load_rows(shared.query[stage], maps.query, barrier, problem, work.item.queries, tile.head,
+              tile.first_query());
+    load_rows(shared.grad_out[stage], maps.grad_out, barrier, problem, work.item.queries, tile.head,
+              tile.first_query());
+    cccl::cp_async_bulk(cccl::space_cluster, cccl::space_global, &shared.terms[stage],
+                        params.terms + scratch_index, sizeof(QueryTerms), barrier.handle());
   };
   TileScheduler{problem.tiles_claimed}.for_each(work_tiles, [&](uint32_t index) {
-    const WorkTile work(index, problem.key_heads, parts);
-    const auto load_queries = [&](int number, TileKind kind) {
-      const QueryTile tile = QueryTile::at(params, work.head, number);
-      const int64_t scratch_index = tile.scratch_index(params);
-      const auto accum = GradQueryAccum<kHeadDim>::of(params, work.part, scratch_index);
-      const uint32_t stage = shared.queries.stage(step);
-      ptx::Mbarrier& barrier = shared.queries.acquire(step, kQueryBytes, {tile, kind, accum.first});
-      load_rows(shared.query[stage], maps.query, barrier, problem.queries, tile.head,
-                tile.first_query());
-      load_rows(shared.grad_out[stage], maps.grad_out, barrier, problem.queries, tile.head,
-                tile.first_query());
-      cccl::cp_async_bulk(cccl::space_cluster, cccl::space_global, &shared.terms[stage],
-                          params.terms + scratch_index, sizeof(QueryTerms), barrier.handle());
-    };
+    const WorkTile claimed = WorkTile::at(problem, params.key_parts, problem.key_heads, index);
+    const int key_stride = claimed.parts * Tiles::kKeys;
+    if (lane() == 0)
+      shared.produced = BackwardWork::of<Tiles>(problem, claimed, claimed.part * Tiles::kKeys);
     // Only a split has more than one tile of keys.
-    for (int key = work.part * Tiles::kKeys; key < problem.keys[work.head.item].length;
-         key += parts * Tiles::kKeys, ++key_step) {
-      produce_work_tile(work.head, key, visible_query_tiles<Tiles>(params, work.head, key), step,
-                        load_keys, load_queries);
+    for (bool has_more = true; has_more; ++key_step) {
+      __syncwarp();
+      produce_work_tile({work.item, work.key_head}, work.first_key,
+                        visible_query_tiles<Tiles>(problem, work), step, load_keys, load_queries);
+      const int next_key = work.first_key + key_stride;
+      has_more = next_key < work.item.keys.length;
+      __syncwarp();  // every lane has read `work`
+      if (has_more && lane() == 0) shared.produced.template move_to<Tiles>(next_key);
     }
   });
   if (lane() == 0) load_keys({.state = WorkState::Finished});
@@ -93,30 +104,32 @@ __device__ __forceinline__ void produce(Storage<T, kHeadDim>& shared,
 template <class T, int kHeadDim>
 __device__ __forceinline__ bool consume_tile(Storage<T, kHeadDim>& shared,
                                              const AttentionBackward& params,
-                                             const FragmentDropout& dropout, int warp, int key,
-                                             uint32_t key_stage, uint32_t step,
-                                             Accumulator<kHeadDim>& grad_key,
+                                             const FragmentDropout& dropout, int warp,
+                                             const Item<int>& item, int key, uint32_t key_stage,
+                                             uint32_t step, Accumulator<kHeadDim>& grad_key,
                                              Accumulator<kHeadDim>& grad_value) {
   using Tiles = TilesFor<kHeadDim>;
   const AttentionProblem& problem = params.problem;
   const int consumer = warp / kWarpgroupWarps;
   const uint32_t stage = shared.queries.stage(step);
   const QueryMetadata& queries = shared.queries.wait(step);
+  // Read from shared memory at each use, which spares registers.
+  const auto tile = [&] { return QueryTile{{item, queries.head}, queries.tile}; };
 
   // P from K Q^T, and dS from dP = V dO^T. Dropout is drawn while both GEMMs run.
   Accumulator<Tiles::kQueries> p, grad;
   start_gemm<kHeadDim>(p, shared.key[key_stage], shared.query[stage], kWgmmaRows * consumer);
   start_gemm<kHeadDim>(grad, shared.value[key_stage], shared.grad_out[stage],
                        kWgmmaRows * consumer);
-  const uint32_t keep = draw(dropout, problem, queries.tile, key);
+  const uint32_t keep = draw(dropout, problem, tile(), key);
   finish_wgmma_groups<1>(p);
-  to_probabilities<T, Tiles>(p, 0, problem, shared.terms[stage], queries.tile,
+  to_probabilities<T, Tiles>(p, 0, problem, shared.terms[stage], tile(),
                              queries.kind & ~kIsLastTile, key);
   finish_wgmma_groups(grad);
   OperandA<Tiles::kQueries> dropped, grad_scores;
   to_score_gradients<T>(p, grad, 0, shared.terms[stage], queries.kind & ~kIsLastTile, dropout, keep,
                         dropped);
-  add_grad_mask(grad, 0, params, queries.tile, key);
+  add_grad_mask(grad, 0, params, tile(), key);
   narrow<T>(grad, grad_scores);
 
   // dV += P^T dO and dK += dS^T Q, while dS goes to shared memory.
@@ -159,12 +172,12 @@ __device__ __forceinline__ void consume(Storage<T, kHeadDim>& shared,
     if (work.state == WorkState::Finished) return;
     Accumulator<kHeadDim> grad_key = {}, grad_value = {};
     for (bool has_more = work.state == WorkState::HasTiles; has_more; ++step) {
-      has_more = consume_tile(shared, params, dropout, warp, work.first_row + 16 * warp,
+      has_more = consume_tile(shared, params, dropout, warp, work.item, work.first_row + 16 * warp,
                               shared.keys.stage(key_step), step, grad_key, grad_value);
     }
     const WorkMetadata finished = work;  // before the producer may overwrite it
     shared.keys.release(key_step);
-    store_key_gradients<T>(grad_key, grad_value, params, finished.head,
+    store_key_gradients<T>(grad_key, grad_value, params, finished.head(),
                            finished.first_row + 16 * warp);
   }
 }
@@ -190,8 +203,9 @@ Status backward_with_wgmma(const AttentionBackward& params, Stream stream) {
     BackwardMaps maps;
     TORCH_EXT_RETURN_IF_ERROR(maps.encode<Tiles>(problem));
     TORCH_EXT_RETURN_IF_ERROR(encode_head_map(maps.grad_out, problem, params.grad_out,
-                                              problem.heads, problem.queries, Tiles::kQueries));
-    const int work_tiles = problem.batch * problem.key_heads * key_parts<Tiles>(params);
+                                              problem.heads, problem.sequences.query_rows,
+                                              Tiles::kQueries));
+    const int work_tiles = params.key_parts.capacity * problem.key_heads;
     return launch_specialised<Storage<T, kHeadDim>>(attention_backward_wgmma<T, kHeadDim>,
                                                     work_tiles, problem.multiprocessors, stream,
                                                     params, maps);

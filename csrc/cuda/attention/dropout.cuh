@@ -18,10 +18,10 @@ class FragmentDropout {
 
   __device__ explicit operator bool() const { return dropout_.seed != nullptr; }
 
-  // Forward: the 16 queries from `dense_row` by the 64 keys from `key`. A whole warp calls this.
-  __device__ __forceinline__ uint32_t draw(int64_t dense_row, uint32_t key) const {
+  // Forward: the 16 queries from `first_row` by the 64 keys from `key`. A whole warp calls this.
+  __device__ __forceinline__ uint32_t draw(int64_t first_row, uint32_t key) const {
     const int own_lane = ptx::fresh_lane();
-    const int64_t row = dense_row + (own_lane / 4 + own_lane % 2 * 8);
+    const int64_t row = first_row + (own_lane / 4 + own_lane % 2 * 8);
     const uint32_t draw_index = key / Dropout::kColsPerDraw + (own_lane & 2);
     const uint32_t packed = append(append(0, row, draw_index), row, draw_index + 1);
     return trade_bits<2, 1>(trade_bits<1, 16>(packed));
@@ -39,9 +39,9 @@ class FragmentDropout {
   }
 
   // Backward: 16 keys by 64 queries. Each byte of the result serves 16 of the queries.
-  __device__ __forceinline__ uint32_t draw_transposed(int64_t dense_row, uint32_t key) const {
+  __device__ __forceinline__ uint32_t draw_transposed(int64_t first_row, uint32_t key) const {
     const int own_lane = ptx::fresh_lane();
-    const int64_t row = dense_row + fragment_col(own_lane / 4 % 4 * 2 + own_lane / 16, 0, own_lane);
+    const int64_t row = first_row + fragment_col(own_lane / 4 % 4 * 2 + own_lane / 16, 0, own_lane);
     const uint32_t draw_index = key / Dropout::kColsPerDraw;
     const uint32_t packed = append(append(0, row, draw_index), row + 1, draw_index);
     return trade_bits<16, 1>(trade_bits<8, 16>(trade_bits<4, 8>(packed)));

@@ -35,8 +35,9 @@ __global__ __launch_bounds__(kThreads<kHeadDim>) void attention_forward_mma(
   // A warp's fragments of 16 queries share its loads of K and V.
   constexpr int kKeys = Tiles::kKeys, kFragments = Tiles::kWarpRows / 16;
   auto& shared = shared_storage<Storage<T, kHeadDim>>();
-  const auto work = ForwardWorkTile<Tiles>::at(problem, blockIdx.x);
-  const Head head = work.head, key_head = problem.key_head(head);
+  if (blockIdx.x >= WorkTile::count(problem.query_tiles, problem.heads)) return;
+  const auto work = ForwardWork<Tiles>::at(problem, blockIdx.x);
+  const Head head{work.item, work.head}, key_head{work.item, work.head / problem.group_size};
   const int row = warp() * Tiles::kWarpRows;
 
   auto tiles = visible_key_tiles<Tiles>(problem, head, work.first_query);
@@ -48,7 +49,7 @@ __global__ __launch_bounds__(kThreads<kHeadDim>) void attention_forward_mma(
   };
   bool has_tile = copy_next(0);
   if (has_tile) {
-    copy_rows<kThreads<kHeadDim>>(shared.query, problem.query, problem.queries, head,
+    copy_rows<kThreads<kHeadDim>>(shared.query, problem.query, work.item.queries, head,
                                   work.first_query);
   }
 
@@ -66,7 +67,7 @@ __global__ __launch_bounds__(kThreads<kHeadDim>) void attention_forward_mma(
     ptx::wait_for_copies();
     __syncthreads();  // this stage has arrived, and every warp has read the other
     has_tile = copy_next(stage ^ 1);
-    if (work.first_query + row >= problem.queries[head.item].length) continue;
+    if (work.first_query + row >= work.item.queries.length) continue;
 
     // S = Q K^T, a softmax step, and O += P V.
     Accumulator<kKeys> scores[kFragments] = {};
@@ -91,9 +92,9 @@ __global__ __launch_bounds__(kThreads<kHeadDim>) void attention_forward_mma(
 
 Status forward_with_mma(const AttentionProblem& problem, Stream stream) {
   return dispatch_tiles(problem, [&]<class T, int kHeadDim> {
-    return launch_with_shared<Storage<T, kHeadDim>>(
-        attention_forward_mma<T, kHeadDim>, ForwardWorkTile<TilesFor<kHeadDim>>::count(problem),
-        kThreads<kHeadDim>, stream, problem);
+    return launch_with_shared<Storage<T, kHeadDim>>(attention_forward_mma<T, kHeadDim>,
+                                                    problem.query_tiles.capacity * problem.heads,
+                                                    kThreads<kHeadDim>, stream, problem);
   });
 }
 

@@ -44,7 +44,6 @@ template <class T, int kHeadDim>
 __device__ __forceinline__ void produce(Storage<T, kHeadDim>& shared,
                                         const AttentionProblem& problem, const OperandMaps& maps) {
   using Tiles = TilesFor<kHeadDim>;
-  using Work = ForwardWorkTile<Tiles>;
   constexpr uint32_t kQueryBytes = sizeof(shared.query[0]), kKeyBytes = sizeof(shared.key[0]);
   uint32_t query_step = 0, step = 0;
 
@@ -52,22 +51,23 @@ __device__ __forceinline__ void produce(Storage<T, kHeadDim>& shared,
     const bool has_tiles = work.state == WorkState::HasTiles;
     ptx::Mbarrier& barrier = shared.queries.acquire(query_step, has_tiles ? kQueryBytes : 0, work);
     if (!has_tiles) return;
-    load_rows(shared.query[shared.queries.stage(query_step)], maps.query, barrier, problem.queries,
-              work.head, work.first_row);
+    load_rows(shared.query[shared.queries.stage(query_step)], maps.query, barrier, problem,
+              work.item.queries, work.head(), work.first_row);
   };
-  TileScheduler{problem.tiles_claimed}.for_each(Work::count(problem), [&](uint32_t index) {
-    const Work work = Work::at(problem, index);
-    const Head key_head = problem.key_head(work.head);
+  const uint32_t work_tiles = WorkTile::count(problem.query_tiles, problem.heads);
+  TileScheduler{problem.tiles_claimed}.for_each(work_tiles, [&](uint32_t index) {
+    const auto work = ForwardWork<Tiles>::at(problem, index);
+    const Head head{work.item, work.head}, key_head{work.item, work.head / problem.group_size};
     const auto load_keys = [&](int tile, TileKind kind) {
       const int key = tile * Tiles::kKeys, stage = shared.keys.stage(step);
       load_rows(shared.key[stage], maps.key, shared.keys.acquire(step, kKeyBytes, {key, kind}),
-                problem.keys, key_head, key);
-      load_rows(shared.value[stage], maps.value, shared.values.acquire(step, kKeyBytes),
-                problem.keys, key_head, key);
+                problem, work.item.keys, key_head, key);
+      load_rows(shared.value[stage], maps.value, shared.values.acquire(step, kKeyBytes), problem,
+                work.item.keys, key_head, key);
     };
-    produce_work_tile(work.head, work.first_query,
-                      visible_key_tiles<Tiles>(problem, work.head, work.first_query), step,
-                      load_queries, load_keys);
+    produce_work_tile(head, work.first_query,
+                      visible_key_tiles<Tiles>(problem, head, work.first_query), step, load_queries,
+                      load_keys);
     ++query_step;
   });
   if (lane() == 0) load_queries({.state = WorkState::Finished});
@@ -84,7 +84,7 @@ __device__ __forceinline__ void consume(Storage<T, kHeadDim>& shared,
     if (work.state == WorkState::Finished) return;
     // Read from shared memory at each use, which spares registers.
     const auto queries = [&] {
-      return WarpQueries{problem, work.head, work.first_row + 16 * warp};
+      return WarpQueries{problem, work.head(), work.first_row + 16 * warp};
     };
     OnlineSoftmax<T, Tiles> softmax;
     Accumulator<kHeadDim> out = {};
@@ -133,9 +133,9 @@ __device__ __forceinline__ void consume(Storage<T, kHeadDim>& shared,
       start_values();
       finish_values();
     }
-    const WarpQueries finished = queries();  // before the producer may overwrite `work`
+    const WorkMetadata finished = work;  // before the producer may overwrite it
     shared.queries.release(query_step);
-    softmax.epilogue(out, finished);
+    softmax.epilogue(out, {problem, finished.head(), finished.first_row + 16 * warp});
   }
 }
 
@@ -159,7 +159,7 @@ Status forward_with_wgmma(const AttentionProblem& problem, Stream stream) {
     OperandMaps maps;
     TORCH_EXT_RETURN_IF_ERROR(maps.encode<Tiles>(problem));
     return launch_specialised<Storage<T, kHeadDim>>(attention_forward_wgmma<T, kHeadDim>,
-                                                    ForwardWorkTile<Tiles>::count(problem),
+                                                    problem.query_tiles.capacity * problem.heads,
                                                     problem.multiprocessors, stream, problem, maps);
   });
 }

@@ -25,7 +25,7 @@ __device__ __forceinline__ uint32_t draw(const FragmentDropout& dropout,
                                          const AttentionProblem& problem, const QueryTile& tile,
                                          int key) {
   if (!dropout) return 0;
-  return dropout.draw_transposed(problem.dense_row(tile.head, tile.first_query()), key);
+  return dropout.draw_transposed(tile.head.dropout_row(problem, tile.first_query()), key);
 }
 
 // Recomputes P from the scores.
@@ -90,12 +90,12 @@ __device__ __forceinline__ void add_grad_mask(float (&grad)[kGroups][4], uint32_
   const AttentionProblem& problem = params.problem;
   const int own_lane = ptx::fresh_lane(), own_key = key + fragment_row(0, own_lane),
             own_query = tile.first_query() + first + fragment_col(0, 0, own_lane);
-  float* own = target.row<float>(tile.head.item, tile.head.index, own_query) + own_key;
+  float* own = target.row<float>(tile.head.item.batch, tile.head.index, own_query) + own_key;
   const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
   for_each_element(grad, [&](float value, int group, int i) {
     const int down = i / 2 * 8, across = group * 8 + i % 2;
-    if (down < problem.keys[tile.head.item].length - own_key &&
-        across < problem.queries[tile.head.item].length - own_query) {
+    if (down < problem.sequences.key_rows - own_key &&
+        across < problem.sequences.query_rows - own_query) {
       ptx::add(own + across * target.row_stride + down, value * keep_scale);
     }
   });
@@ -120,7 +120,7 @@ class GradQueryAccum {
   static constexpr int kFloats = kBackwardTileQueries * kHeadDim;
 
   __device__ static GradQueryAccum of(const AttentionBackward& params, int split, int64_t tile) {
-    const int64_t tiles = int64_t{params.problem.batch} * params.problem.heads * params.query_tiles;
+    const int64_t tiles = params.problem.query_tiles.capacity * params.problem.heads;
     return {params.grad_query_accum + ((params.splits > 0 ? split * tiles : 0) + tile) * kFloats};
   }
 
@@ -196,17 +196,16 @@ __device__ __forceinline__ void store_column_sums(const float (&values)[kGroups]
 template <class T, int kGroups>
 __device__ __forceinline__ void store_gradient(float (&values)[kGroups][4], float factor,
                                                const HeadGradient& target,
-                                               const Sequences<int>& sequences, Head head,
-                                               int row) {
-  const Sequence<int> sequence = sequences[head.item];
+                                               const Sequence<int>& sequence, Head head, int row) {
   const int length = sequence.length;
   if (row >= length) return;
   const HeadTensor& rows = target.rows;
   for_each_element(values, [&](float& value, int, int) { value *= factor; });
-  store_rows(values, rows.row<T>(sequence, head.index, row), rows.row_stride, length - row,
+  store_rows(values, head.row<T>(rows, sequence, row), rows.row_stride, length - row,
              rows.head_dim);
   if (target.sums.data == nullptr) return;
-  float* sums = target.sums.row<float>(head.item, head.index, row / HeadGradient::kSummedRows);
+  float* sums =
+      target.sums.row<float>(head.item.batch, head.index, row / HeadGradient::kSummedRows);
   store_column_sums(values, sums, length - row, rows.head_dim);
 }
 
@@ -218,9 +217,9 @@ __device__ __forceinline__ void store_key_gradients(float (&grad_key)[kGroups][4
                                                     int key) {
   const AttentionProblem& problem = params.problem;
   const auto keep_scale = static_cast<float>(problem.dropout.keep_scale);
-  store_gradient<T>(grad_key, keep_scale * problem.modifiers.scale, params.grad_key, problem.keys,
-                    key_head, key);
-  store_gradient<T>(grad_value, keep_scale, params.grad_value, problem.keys, key_head, key);
+  store_gradient<T>(grad_key, keep_scale * problem.modifiers.scale, params.grad_key,
+                    key_head.item.keys, key_head, key);
+  store_gradient<T>(grad_value, keep_scale, params.grad_value, key_head.item.keys, key_head, key);
 }
 
 }  // namespace torch_ext::cuda::attention

@@ -12,6 +12,11 @@ Status forward_with_wgmma(const AttentionProblem& problem, Stream stream);
 Status backward_with_mma(const AttentionBackward& params, Stream stream);
 Status backward_with_wgmma(const AttentionBackward& params, Stream stream);
 
+// Checks a packed batch's offsets, writes its lists of work, and zeroes the TileScheduler's
+// counter.
+Status plan_packed(const AttentionProblem& problem, const WorkList& key_parts, int splits,
+                   Stream stream);
+
 // Returns start.operator()<T, kHeadDim>() for the problem's type and its row of the tile table.
 template <size_t kRow = 0, class Start>
 Status dispatch_tiles(const AttentionProblem& problem, Start start) {

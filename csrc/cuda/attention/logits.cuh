@@ -19,8 +19,9 @@ __device__ __forceinline__ float add_bias(float logit, float bias) {
 // Dispatches on the mask's type. Calls body(first, to_bias), where `first` points to the head's
 // first element, and to_bias(element) is what an element adds to a score.
 template <class T, class Body>
-__device__ __forceinline__ void read_mask(const AttentionMask& mask, Head head, Body body) {
-  const int64_t first = head.item * mask.batch_stride + head.index * mask.head_stride;
+__device__ __forceinline__ void read_mask(const AttentionMask& mask, int batch, int head,
+                                          Body body) {
+  const int64_t first = batch * mask.batch_stride + head * mask.head_stride;
   if (mask.dtype == Dtype::Byte) {
     body(static_cast<const uint8_t*>(mask.data) + first, [hides = mask.hides](uint8_t element) {
       return (element != 0) == hides ? -kInfinity : 0.0F;
@@ -34,8 +35,8 @@ __device__ __forceinline__ void read_mask(const AttentionMask& mask, Head head, 
 }
 
 // Adds the full mask, Tiles::kMaskCols columns at a time. The branches of read_mask and the pins
-// stop the compiler from hoisting all the loads, which would spill. Past the end of a sequence the
-// bias does not matter, so queries are clamped and keys are not read.
+// stop the compiler from hoisting all the loads, which would spill. Only a padded batch has masks.
+// Past its rows the bias does not matter, so queries are clamped and keys are not read.
 template <class T, class Tiles, int kGroups>
 __device__ __forceinline__ void add_full_mask(float (&logits)[kGroups][4],
                                               const AttentionProblem& problem, Head head,
@@ -46,16 +47,16 @@ __device__ __forceinline__ void add_full_mask(float (&logits)[kGroups][4],
   const int own_lane = ptx::fresh_lane(), row = fragment_row(0, own_lane),
             col = fragment_col(0, 0, own_lane);
   const int own_query = first_query + (kTransposed ? col : row), own_key = kTransposed ? row : col;
-  const int keys_left = problem.keys[head.item].length - first_key - own_key;
+  const int keys_left = problem.sequences.key_rows - first_key - own_key;
 #pragma unroll
   for (int first_group = 0; first_group < kGroups; first_group += kGroupsAtOnce) {
     float biases[kGroupsAtOnce][4];
-    read_mask<T>(mask, head, [&](const auto* first, auto to_bias) {
+    read_mask<T>(mask, head.item.batch, head.index, [&](const auto* first, auto to_bias) {
       first += first_key * static_cast<int>(mask.key_stride) + own_key;
       for_each_element(biases, [&](float& bias, int group, int i) {
         const int down = i / 2 * 8, across = (first_group + group) * 8 + i % 2;
         const uint32_t query =
-            min(own_query + (kTransposed ? across : down), problem.queries[head.item].length - 1);
+            min(own_query + (kTransposed ? across : down), problem.sequences.query_rows - 1);
         const int key = kTransposed ? down : across;
         const auto* in_row = first + uint64_t{query} * static_cast<uint32_t>(mask.query_stride);
         bias = to_bias(ptx::load_if(key < keys_left, in_row + key));
@@ -86,7 +87,7 @@ __device__ __forceinline__ float to_logits(float (&scores)[kGroups][4],
 
   if (kind & kHasKeyBias) {
     const AttentionMasks& masks = problem.modifiers.masks;
-    const int64_t first_block = masks.key_block_mask.first_block(head.item, head.index);
+    const int64_t first_block = masks.key_block_mask.first_block(head.item.batch, head.index);
     const float* biases =
         masks.key_bias + first_block * BlockMask::kBlockSize + (kTransposed ? own_row : own_col);
     for_each_element(scores, [&](float& score, int group, int i) {
@@ -102,16 +103,21 @@ __device__ __forceinline__ float to_logits(float (&scores)[kGroups][4],
 
   if (kind & kHasFullMask) add_full_mask<T, Tiles>(scores, problem, head, query, key);
 
-  if (kind & kHasEdge) {
-    const int keys = problem.keys[head.item].length;
+  // Transposed, the window's right edge is where a key's queries start.
+  const auto hide = [&](auto is_outside) {
+    const Window<int> window = head.item.window;
+    const int keys = head.item.keys.length;
     for_each_element(scores, [&](float& logit, int group, int i) {
-      const int row = own_row + i / 2 * 8, across = group * 8 + i % 2;
-      const bool is_visible = kTransposed
-                                  ? problem.window.queries_of(row, keys).has(own_col, across)
-                                  : problem.window.keys_of(row, keys).has(own_col, across);
-      if (!is_visible) logit = -kInfinity;
+      const int row = own_row + i / 2 * 8;
+      const Interval<int> cols =
+          kTransposed ? window.queries_of(row, keys) : window.keys_of(row, keys);
+      if (is_outside(cols, group * 8 + i % 2)) logit = -kInfinity;
     });
-  }
+  };
+  if (kind & (kTransposed ? kHasRightEdge : kHasLeftEdge))
+    hide([&](Interval<int> cols, int across) { return cols.starts_after(own_col, across); });
+  if (kind & (kTransposed ? kHasLeftEdge : kHasRightEdge))
+    hide([&](Interval<int> cols, int across) { return cols.ends_before(own_col, across); });
   return 1;
 }
 

@@ -47,9 +47,8 @@ __device__ __forceinline__ auto from_registers(const uint32_t (&operand)[kFragme
 // The CTA starts copying a head's rows from `row` on, with zeros past the end of their sequence.
 template <int kThreads, class T, int kRows, int kHeadDim>
 __device__ __forceinline__ void copy_rows(Tile<T, kRows, kHeadDim>& tile, const HeadTensor& source,
-                                          const Sequences<int>& sequences, Head head, int row) {
-  const Sequence<int> sequence = sequences[head.item];
-  tile.template copy_async<kThreads>(source.row<T>(sequence, head.index, row), source.row_stride,
+                                          const Sequence<int>& sequence, Head head, int row) {
+  tile.template copy_async<kThreads>(head.row<T>(source, sequence, row), source.row_stride,
                                      sequence.length - row, source.head_dim);
 }
 
@@ -57,8 +56,8 @@ __device__ __forceinline__ void copy_rows(Tile<T, kRows, kHeadDim>& tile, const 
 template <int kThreads, class KeyTile>
 __device__ __forceinline__ void copy_keys(KeyTile& key, KeyTile& value,
                                           const AttentionProblem& problem, Head key_head, int row) {
-  copy_rows<kThreads>(key, problem.key, problem.keys, key_head, row);
-  copy_rows<kThreads>(value, problem.value, problem.keys, key_head, row);
+  copy_rows<kThreads>(key, problem.key, key_head.item.keys, key_head, row);
+  copy_rows<kThreads>(value, problem.value, key_head.item.keys, key_head, row);
 }
 
 }  // namespace torch_ext::cuda::attention

@@ -18,7 +18,7 @@ struct WarpQueries {
   Head head;
   int first;
 
-  __device__ int64_t dense_row() const { return problem.dense_row(head, first); }
+  __device__ int64_t dense_row() const { return head.dense_row(problem, first); }
 };
 
 // A lane holds parts of two rows: elements i = 0, 1 of each group, and i = 2, 3.
@@ -36,9 +36,9 @@ class OnlineSoftmax {
                                                   const WarpQueries& queries, int key) {
     KeepBits keep{};
     if (!dropout) return keep;
+    const int64_t row = queries.head.dropout_row(queries.problem, queries.first);
 #pragma unroll
-    for (int i = 0; i < kKeys / 64; ++i)
-      keep.words[i] = dropout.draw(queries.dense_row(), key + 64 * i);
+    for (int i = 0; i < kKeys / 64; ++i) keep.words[i] = dropout.draw(row, key + 64 * i);
     return keep;
   }
 
@@ -93,7 +93,7 @@ class OnlineSoftmax {
   __device__ __forceinline__ void epilogue(float (&out)[kGroups][4],
                                            const WarpQueries& queries) const {
     const auto& [problem, head, first] = queries;
-    const Sequence<int> sequence = problem.queries[head.item];
+    const Sequence<int> sequence = head.item.queries;
     const int rows = sequence.length - first;
     auto* stats = reinterpret_cast<float2*>(problem.stats) + queries.dense_row();
     static_assert(sizeof(SoftmaxStats<float>) == sizeof(float2));
@@ -108,8 +108,7 @@ class OnlineSoftmax {
     }
     for_each_element(out, [&](float& value, int, int i) { value *= factors[i / 2]; });
     const HeadTensor& target = problem.out;
-    store_rows(out, target.row<T>(sequence, head.index, first), target.row_stride, rows,
-               target.head_dim);
+    store_rows(out, head.row<T>(target, sequence, first), target.row_stride, rows, target.head_dim);
     if (problem.remainder != nullptr)
       store_remainders<T>(out, problem.remainder + queries.dense_row() * target.head_dim, rows,
                           target.head_dim);

@@ -1,7 +1,8 @@
 // The launches of each pass of fused attention, and the small kernels around the main ones.
 //
-// Both passes first build the block masks, if there are masks. Backward then has a preprocessing
-// kernel, for each query's LSE and delta, and a postprocessing one, which rounds dQ.
+// Both passes first build the block masks, if there are masks, or else list a packed batch's work
+// (packed.cu). Backward then has a preprocessing kernel, for each query's LSE and delta, and a
+// postprocessing one, which rounds dQ.
 #include "cuda/attention/gradients.cuh"
 #include "cuda/attention/launch.cuh"
 #include "cuda/attention/online_softmax.cuh"
@@ -24,9 +25,9 @@ __global__ void attention_block_masks(const __grid_constant__ AttentionProblem p
                  block_row = block / block_mask.key_blocks;
   const int pair = block_row / block_mask.query_blocks,
             first_query = block_row % block_mask.query_blocks * kBlockSize;
-  const Head head{pair / block_mask.heads, pair % block_mask.heads};
+  const int batch = pair / block_mask.heads, head = pair % block_mask.heads;
   const int key = block % block_mask.key_blocks * kBlockSize + threadIdx.x % kBlockSize;
-  const int queries = problem.queries[head.item].length, keys = problem.keys[head.item].length;
+  const int queries = problem.sequences.query_rows, keys = problem.sequences.key_rows;
 
   bool is_visible = false, is_biased = false;
   const auto observe = [&](float bias) {
@@ -35,7 +36,7 @@ __global__ void attention_block_masks(const __grid_constant__ AttentionProblem p
   };
   if (is_full && key < keys) {
     const AttentionMask& mask = masks.full_mask;
-    read_mask<T>(mask, head, [&](const auto* first, auto to_bias) {
+    read_mask<T>(mask, batch, head, [&](const auto* first, auto to_bias) {
 #pragma unroll
       for (int row = 0; row < kBlockSize; row += kBlockMaskThreads / kBlockSize) {
         const int query = first_query + row + threadIdx.x / kBlockSize;
@@ -47,7 +48,7 @@ __global__ void attention_block_masks(const __grid_constant__ AttentionProblem p
     float total = 0;
     for (const AttentionMask& mask : masks.key_masks) {
       if (mask.data == nullptr || key >= keys) continue;
-      read_mask<T>(mask, head, [&](const auto* first, auto to_bias) {
+      read_mask<T>(mask, batch, head, [&](const auto* first, auto to_bias) {
         total = add_bias(total, to_bias(__ldg(first + key * mask.key_stride)));
       });
     }
@@ -62,11 +63,13 @@ __global__ void attention_block_masks(const __grid_constant__ AttentionProblem p
   }
 }
 
-// The next two kernels have a CTA for each query tile, in the order of QueryTile::scratch_index.
-__device__ __forceinline__ QueryTile tile_of_cta(const AttentionBackward& params) {
-  const int pair = blockIdx.x / params.query_tiles;
-  return {{pair / params.problem.heads, pair % params.problem.heads},
-          static_cast<int>(blockIdx.x % params.query_tiles)};
+// The next two kernels have a CTA for each query tile, in the order of their scratch memory.
+__device__ __forceinline__ bool cta_has_tile(const AttentionProblem& problem) {
+  return blockIdx.x < WorkTile::count(problem.query_tiles, problem.heads);
+}
+
+__device__ __forceinline__ WorkTile tile_of_cta(const AttentionProblem& problem) {
+  return WorkTile::at(problem, problem.query_tiles, problem.heads, blockIdx.x);
 }
 
 constexpr int kLanesPerQuery = 8, kTermThreads = kBackwardTileQueries * kLanesPerQuery;
@@ -76,10 +79,12 @@ template <class T, int kHeadDim>
 __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
     const __grid_constant__ AttentionBackward params) {
   const AttentionProblem& problem = params.problem;
-  const QueryTile tile = tile_of_cta(params);
-  const Sequence<int> sequence = problem.queries[tile.head.item];
+  if (!cta_has_tile(problem)) return;
+  const WorkTile work = tile_of_cta(problem);
+  const QueryTile tile{{work.item, work.head}, work.part};
+  const Sequence<int> sequence = work.item.queries;
   const int row = threadIdx.x / kLanesPerQuery, query = tile.first_query() + row;
-  const int64_t dense_row = problem.dense_row(tile.head, query);
+  const int64_t dense_row = tile.head.dense_row(problem, query);
 
   float dot = 0;
 #pragma unroll 1
@@ -87,8 +92,8 @@ __global__ __launch_bounds__(kTermThreads) void attention_query_terms(
     const int col = first + threadIdx.x % kLanesPerQuery * kPack;
     if (query >= sequence.length || col >= problem.out.head_dim) break;
     const auto load = [&](const HeadTensor& tensor) {
-      return bit_cast<Pack<T>>(__ldg(
-          reinterpret_cast<const uint4*>(tensor.row<T>(sequence, tile.head.index, query) + col)));
+      return bit_cast<Pack<T>>(
+          __ldg(reinterpret_cast<const uint4*>(tile.head.row<T>(tensor, sequence, query) + col)));
     };
     const Pack<T> out = load(problem.out), grad_out = load(params.grad_out);
     const auto remainders = bit_cast<Pack<uint8_t>>(__ldg(reinterpret_cast<const uint2*>(
@@ -126,22 +131,24 @@ template <class T, int kHeadDim>
 __global__ __launch_bounds__(kWarpgroup) void attention_grad_query(
     const __grid_constant__ AttentionBackward params) {
   const AttentionProblem& problem = params.problem;
-  const QueryTile tile = tile_of_cta(params);
-  const int row = 16 * warp(), query = tile.first_query() + row;
-  if (query >= problem.queries[tile.head.item].length) return;
+  if (!cta_has_tile(problem)) return;
+  const WorkTile work = tile_of_cta(problem);
+  const int row = 16 * warp(), query = work.part * kBackwardTileQueries + row;
+  if (query >= work.item.queries.length) return;
   Accumulator<kHeadDim> total = {};
 #pragma unroll 1
   for (int split = 0; split < params.partials(); ++split)
     GradQueryAccum<kHeadDim>::of(params, split, blockIdx.x).add_to(total, row);
-  // The head is worked out again: held through the loop, it costs 32 registers.
   store_gradient<T>(total, problem.modifiers.scale * static_cast<float>(problem.dropout.keep_scale),
-                    params.grad_query, problem.queries, tile_of_cta(params).head, query);
+                    params.grad_query, work.item.queries, {work.item, work.head}, query);
 }
 
 namespace {
 
-// Builds the block masks, and zeroes the TileScheduler's counter.
-Status prepare_pass(const AttentionProblem& problem, Stream stream) {
+// Lists the work or builds the block masks, and zeroes the TileScheduler's counter.
+Status prepare_pass(const AttentionProblem& problem, Stream stream, const WorkList& key_parts = {},
+                    int splits = 0) {
+  if (problem.sequences.is_packed()) return plan_packed(problem, key_parts, splits, stream);
   const AttentionMasks& masks = problem.modifiers.masks;
   const int64_t blocks = masks.key_block_mask.blocks() + masks.full_block_mask.blocks();
   if (blocks == 0 && problem.tiles_claimed != nullptr) {
@@ -170,8 +177,8 @@ template <>
 Status launch(const AttentionBackward& params, Stream stream) {
   using namespace attention;
   const AttentionProblem& problem = params.problem;
-  const int tiles = problem.batch * problem.heads * params.query_tiles;
-  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream));
+  const int tiles = problem.query_tiles.capacity * problem.heads;
+  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream, params.key_parts, params.splits));
   return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
     attention_query_terms<T, kHeadDim><<<tiles, kTermThreads, 0, stream>>>(params);
     TORCH_EXT_RETURN_IF_ERROR(cudaGetLastError());

@@ -6,15 +6,38 @@
 
 namespace torch_ext::cuda::attention {
 
-// A map for load_rows, into tiles of `tile_rows`.
+// In a packed batch, the rows after a sequence's end are the next one's, and may hold NaN. To make
+// TMA fill them with zeros, the map has kPackedRows rows, and a load places the sequence so that it
+// ends with the last of them. Two more dimensions then move that end to where it really lies:
+//
+//   dimension   coordinate                     stride
+//   1           kPackedRows - length + row     row_stride
+//   3           offset + length                row_stride
+//   4           kPackedRows                    kWrapStride - row_stride
+//
+// The sum is (offset + row) * row_stride, plus kPackedRows * kWrapStride, which is 0 modulo 2^64.
+// Triton's ragged descriptors (triton/tools/ragged_tma.py) rest on the same wraparound.
+constexpr int kPackedRows = 1 << 30;
+constexpr int64_t kWrapStride = int64_t{1} << 38;  // in bytes, still under TMA's limit of 2^40
+static_assert(AttentionProblem::kMaxLength < kPackedRows);
+
+// A map for load_rows, of a tensor with `heads` and `rows`, into tiles of `tile_rows`.
 inline Status encode_head_map(CUtensorMap& map, const AttentionProblem& problem,
-                              const HeadTensor& tensor, int heads, const Sequences<int>& sequences,
-                              uint32_t tile_rows) {
+                              const HeadTensor& tensor, int heads, int rows, uint32_t tile_rows) {
+  if (!problem.sequences.is_packed()) {
+    return encode_map(map, {tensor.data,
+                            problem.dtype,
+                            {tensor.head_dim, rows, heads, problem.sequences.count},
+                            {tensor.row_stride, tensor.head_stride, tensor.batch_stride},
+                            tile_rows});
+  }
+  const int64_t row_stride = rows > 1 ? tensor.row_stride : tensor.head_dim;
   return encode_map(map, {tensor.data,
                           problem.dtype,
-                          {tensor.head_dim, sequences.rows(), heads, problem.batch},
-                          {tensor.row_stride, tensor.head_stride, tensor.batch_stride},
-                          tile_rows});
+                          {tensor.head_dim, kPackedRows, heads, rows + 1, kPackedRows + 1},
+                          {row_stride, tensor.head_stride, row_stride, kWrapStride - row_stride},
+                          tile_rows,
+                          /*rank=*/5});
 }
 
 struct OperandMaps {
@@ -22,20 +45,23 @@ struct OperandMaps {
 
   template <class Tiles>
   Status encode(const AttentionProblem& p) {
+    const int queries = p.sequences.query_rows, keys = p.sequences.key_rows;
     TORCH_EXT_RETURN_IF_ERROR(
-        encode_head_map(query, p, p.query, p.heads, p.queries, Tiles::kQueries));
-    TORCH_EXT_RETURN_IF_ERROR(encode_head_map(key, p, p.key, p.key_heads, p.keys, Tiles::kKeys));
-    return encode_head_map(value, p, p.value, p.key_heads, p.keys, Tiles::kKeys);
+        encode_head_map(query, p, p.query, p.heads, queries, Tiles::kQueries));
+    TORCH_EXT_RETURN_IF_ERROR(encode_head_map(key, p, p.key, p.key_heads, keys, Tiles::kKeys));
+    return encode_head_map(value, p, p.value, p.key_heads, keys, Tiles::kKeys);
   }
 };
 
-// One thread starts loading a head's rows from `row` on, with zeros past the end of the tensor.
+// One thread starts loading a head's rows from `row` on, with zeros past the end of their sequence.
 template <class Target>
 __device__ __forceinline__ void load_rows(Target& tile, const CUtensorMap& map,
-                                          ptx::Mbarrier& barrier, const Sequences<int>& sequences,
-                                          Head head, int row) {
-  const Sequence<int> sequence = sequences[head.item];
-  tile.tma_load(map, barrier, 0, sequence.offset + row, head.index, sequence.batch);
+                                          ptx::Mbarrier& barrier, const AttentionProblem& problem,
+                                          const Sequence<int>& sequence, Head head, int row) {
+  if (!problem.sequences.is_packed())
+    return tile.tma_load(map, barrier, 0, row, head.index, head.item.batch);
+  tile.tma_load(map, barrier, 0, kPackedRows - sequence.length + row, head.index,
+                sequence.offset + sequence.length, kPackedRows);
 }
 
 enum class WorkState : uint32_t {
@@ -45,14 +71,16 @@ enum class WorkState : uint32_t {
 };
 
 // The stage metadata of the operand that stays for a whole work tile: Q forward, K and V backward.
-struct alignas(16) WorkMetadata {
-  Head head;
-  int first_row;
+struct alignas(8) WorkMetadata {
+  Item<int> item;
+  int head_index, first_row;
   WorkState state;
+
+  __device__ Head head() const { return {item, head_index}; }
 };
 
 // Beside a tile's kind in its stage metadata: the work tile's loop ends with this tile.
-constexpr TileKind kIsLastTile = 1 << 4;
+constexpr TileKind kIsLastTile = 1 << 5;
 
 // The producer warp's part of one work tile, whose loop goes over `tiles`. Its first lane calls
 // load_work(metadata) once, and then load_tile(index, kind) at each pipeline step.
@@ -61,9 +89,8 @@ __device__ __forceinline__ void produce_work_tile(Head head, int first_row, Iter
                                                   uint32_t& step, LoadWork load_work,
                                                   LoadTile load_tile) {
   const bool has_tiles = tiles.next();
-  if (lane() == 0)
-    load_work(
-        WorkMetadata{head, first_row, has_tiles ? WorkState::HasTiles : WorkState::AllHidden});
+  const WorkState state = has_tiles ? WorkState::HasTiles : WorkState::AllHidden;
+  if (lane() == 0) load_work(WorkMetadata{head.item, head.index, first_row, state});
   if (!has_tiles) return;
   for (bool has_more = true; has_more; ++step) {
     const int index = tiles.index;

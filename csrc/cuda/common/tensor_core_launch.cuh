@@ -37,9 +37,10 @@ Status launch_with_shared(void (*kernel)(Arguments...), int64_t ctas, int thread
 struct MappedTensor {
   const void* data;
   Dtype dtype;
-  std::array<int64_t, 4> sizes;
-  std::array<int64_t, 3> strides;
+  std::array<int64_t, 5> sizes;
+  std::array<int64_t, 4> strides;
   uint32_t box_rows;
+  int rank = 4;  // or 5
 };
 
 inline Status encode_map(CUtensorMap& map, const MappedTensor& tensor) {
@@ -57,18 +58,19 @@ inline Status encode_map(CUtensorMap& map, const MappedTensor& tensor) {
 
   const bool is_fp32 = tensor.dtype == Dtype::Float32;
   const uint32_t element_size = is_fp32 ? 4 : 2;
-  cuuint64_t sizes[4], strides[3];
-  for (int i = 0; i < 4; ++i) sizes[i] = tensor.sizes[i];
+  cuuint64_t sizes[5], strides[4];
+  for (int i = 0; i < tensor.rank; ++i) sizes[i] = tensor.sizes[i];
   // The stride of a dimension of one element can be anything, but must be valid here.
-  for (int i = 0; i < 3; ++i)
+  for (int i = 0; i + 1 < tensor.rank; ++i)
     strides[i] = sizes[i + 1] == 1 ? 16 : tensor.strides[i] * element_size;
-  const cuuint32_t box[4] = {128 / element_size, tensor.box_rows, 1, 1}, steps[4] = {1, 1, 1, 1};
+  const cuuint32_t box[] = {128 / element_size, tensor.box_rows, 1, 1, 1},
+                   steps[] = {1, 1, 1, 1, 1};
   const CUtensorMapDataType type = is_fp32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
                                    : tensor.dtype == Dtype::Float16
                                        ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
                                        : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
   const CUresult result =
-      encode(&map, type, 4, const_cast<void*>(tensor.data), sizes, strides, box, steps,
+      encode(&map, type, tensor.rank, const_cast<void*>(tensor.data), sizes, strides, box, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   return result == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;

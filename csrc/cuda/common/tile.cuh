@@ -55,12 +55,13 @@ class alignas(1024) Tile {
   }
 
   // One thread starts loading the whole tile, through a map whose box is one panel.
+  template <class... Int>
   __device__ __forceinline__ void tma_load(const CUtensorMap& map, ptx::Mbarrier& barrier, int col,
-                                           int row, int i2, int i3) {
+                                           int row, Int... outer) {
 #pragma unroll
     for (int panel = 0; panel < kCols; panel += kPanelCols) {
-      ptx::tma_load(bytes_ + panel / kPanelCols * kPanelBytes, map, barrier, col + panel, row, i2,
-                    i3);
+      ptx::tma_load(bytes_ + panel / kPanelCols * kPanelBytes, map, barrier, col + panel, row,
+                    outer...);
     }
   }
 

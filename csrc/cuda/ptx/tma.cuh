@@ -9,10 +9,12 @@
 namespace torch_ext::cuda::ptx {
 
 // Loads a box, with zeros out of bounds. All of the box's bytes count towards the barrier.
+template <class... Int>
 __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, Mbarrier& barrier,
-                                         int i0, int i1, int i2, int i3) {
-  cccl::cp_async_bulk_tensor(cccl::space_cluster, cccl::space_global, target, &map,
-                             {i0, i1, i2, i3}, barrier.handle());
+                                         Int... coordinates) {
+  const int32_t corner[] = {coordinates...};
+  cccl::cp_async_bulk_tensor(cccl::space_cluster, cccl::space_global, target, &map, corner,
+                             barrier.handle());
 }
 
 // How soon L2 gives up the lines that a copy touches.

@@ -2,7 +2,7 @@
 //
 // A row group holds its row in registers. Forward reads the scores and writes the result. Backward
 // recomputes P from the scores and the row's LSE, and the dropout from the seed, so both passes
-// together move 5 elements per score. What the window hides is not read.
+// together move 5 elements per score. What lies past the window is not read.
 #include "params/softmax.h"
 
 #include "cuda/common/dropout.cuh"
@@ -20,8 +20,21 @@ __device__ __forceinline__ uint32_t load_mask_bits(const ConstRows& rows, const 
   return nonzero_bits(bytes);
 }
 
-template <class Group>
-__device__ __forceinline__ Kept draw(const Dropout& dropout, const Group& group, Span chunk) {
+// Whether scores of type S may be a block of a larger problem: see ScorePositions.
+template <class S>
+constexpr bool kMayBeBlock = sizeof(S) > 2;
+
+template <class S, class Params>
+__device__ __forceinline__ RowPosition position_of(const Params& params, int64_t row) {
+  const ScorePositions& positions = params.logits.positions;
+  return kMayBeBlock<S> ? positions.of_block(row, params.cols)
+                        : positions.of_whole(row, params.cols);
+}
+
+template <class S, class Params, class Group>
+__device__ __forceinline__ Kept draw(const Params& params, const Group& group,
+                                     const RowPosition& position, Span chunk) {
+  const Dropout& dropout = params.dropout;
   if (dropout.seed == nullptr) {
     return {dropout.stored ? load_mask_bits(dropout.stored, group, chunk) : Kept::kAll,
             dropout.keep_scale};
@@ -29,8 +42,9 @@ __device__ __forceinline__ Kept draw(const Dropout& dropout, const Group& group,
   // Where threads interleave, eight of them each draw for 8 neighbouring columns, and then
   // transpose the bits.
   const int col = group.col(0) + (Group::kInterleaved ? threadIdx.x % kPack * (kPack - 1) : 0);
-  uint32_t bits =
-      draw_packs<Group::kPacks>(dropout, group.row, chunk.first + col, group.col(1) - group.col(0));
+  const int64_t first_key = chunk.first + (kMayBeBlock<S> ? params.logits.positions.first_key : 0);
+  uint32_t bits = draw_packs<Group::kPacks>(dropout, position.dropout_row, first_key + col,
+                                            group.col(1) - group.col(0));
   if (Group::kInterleaved) bits = trade_bits<1, 1>(trade_bits<2, 2>(trade_bits<4, 4>(bits)));
   return {bits, dropout.keep_scale};
 }
@@ -44,10 +58,12 @@ class ChunkLogits {
   static constexpr int kPacks = Group::kPacks;
   using Chunk = Values<W>[kPacks];
 
-  __device__ ChunkLogits(const Logits& logits, const Group& group, Span chunk, int64_t visible_cols)
+  __device__ ChunkLogits(const Logits& logits, const Group& group, Span chunk,
+                         const RowPosition& position)
       : logits_(logits),
         group_(group),
-        visible_(cols_before(visible_cols, chunk.first, chunk.cols)),
+        before_window_(cols_before(position.first_visible, chunk.first, chunk.cols)),
+        visible_(cols_before(position.end_visible, chunk.first, chunk.cols)),
         visible_packs_{chunk.first, min(chunk.cols, (visible_ + kPack - 1) & -kPack)} {}
 
   // Reads an operand up to the last pack that holds a visible column.
@@ -100,6 +116,8 @@ class ChunkLogits {
     uint32_t hidden = 0;
     group_.for_each_pack([&](int pack, int col) {
       hidden |= (0xFFU << Group::elements_before(visible_, col) & 0xFF) * bit(pack, 0);
+      if constexpr (kMayBeBlock<S>)
+        hidden |= ((1U << Group::elements_before(before_window_, col)) - 1) * bit(pack, 0);
     });
 #pragma unroll 1
     for (int index = 0; index < logits_.mask_count; ++index) {
@@ -128,7 +146,7 @@ class ChunkLogits {
 
   const Logits& logits_;
   const Group& group_;
-  int visible_;
+  int before_window_, visible_;  // the chunk's columns up to the window's start, and to its end
   Span visible_packs_;
 };
 
@@ -136,11 +154,11 @@ class ChunkLogits {
 // Leaves exp(logit - shift) of the last chunk in `weights`.
 template <class S, class T, class Group, class W = opmath_t<T>>
 __device__ __forceinline__ SoftmaxStats<W> find_stats(const Logits& row_logits, const Group& group,
-                                                      int64_t visible_cols,
+                                                      const RowPosition& position,
                                                       Values<W> (&weights)[Group::kPacks]) {
   W largest = -kInfinity, shift = 0, sum = 0;
   group.for_each_chunk([&](Span chunk) {
-    const ChunkLogits<S, T, Group> logits(row_logits, group, chunk, visible_cols);
+    const ChunkLogits<S, T, Group> logits(row_logits, group, chunk, position);
     logits.load(weights);
     const W largest_before = largest;
     group.for_each_pack([&](int pack, int) {
@@ -174,10 +192,10 @@ __global__ __maxnreg__(Group::kIsOneChunk ? kOneChunkRegisters : 128) void softm
   using W = opmath_t<T>;
   constexpr int kPacks = Group::kPacks;
   const Group group(params, blockIdx.x);
-  const int64_t visible_cols = params.logits.visible_cols(group.row, params.cols);
+  const RowPosition position = position_of<S>(params, group.row);
   Values<W> weights[kPacks];
 
-  const auto stats = find_stats<S, T>(params.logits, group, visible_cols, weights);
+  const auto stats = find_stats<S, T>(params.logits, group, position, weights);
   const W shift = stats.shift, inverse_sum = stats.inverse_sum;
   if (params.stats != nullptr && group.is_leader()) {
     static_cast<SoftmaxStats<W>*>(params.stats)[group.row] = stats;
@@ -186,11 +204,11 @@ __global__ __maxnreg__(Group::kIsOneChunk ? kOneChunkRegisters : 128) void softm
   // Normalise, drop and write.
   group.for_each_chunk([&](Span chunk) {
     if (group.is_long()) {
-      const ChunkLogits<S, T, Group> logits(params.logits, group, chunk, visible_cols);
+      const ChunkLogits<S, T, Group> logits(params.logits, group, chunk, position);
       logits.load(weights);
       logits.exponentiate(shift, weights);
     }
-    const auto dropout = draw(params.dropout, group, chunk);
+    const auto dropout = draw<S>(params, group, position, chunk);
     const auto out = group.template part_of<T>(params.out, chunk);
     group.for_each_pack([&](int pack, int col) {
       const auto factors = dropout.factors(pack, inverse_sum);
@@ -217,7 +235,7 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void softmax_dropout_backward(
   using W = opmath_t<T>;
   constexpr int kPacks = Group::kPacks;
   const Group group(params, blockIdx.x);
-  const int64_t visible_cols = params.logits.visible_cols(group.row, params.cols);
+  const RowPosition position = position_of<S>(params, group.row);
 
   // P is p * inverse_sum, and `weighted` is P times the gradient that comes through the dropout.
   Values<W> p[kPacks], weighted[kPacks];
@@ -225,11 +243,11 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void softmax_dropout_backward(
   if (params.stats != nullptr) {
     stats = static_cast<const SoftmaxStats<W>*>(params.stats)[group.row];
   } else if constexpr (std::is_same_v<S, W>) {
-    if (!params.probabilities) stats = find_stats<S, T>(params.logits, group, visible_cols, p);
+    if (!params.probabilities) stats = find_stats<S, T>(params.logits, group, position, p);
   }
   const W inverse_sum = stats.inverse_sum;
   const auto load = [&](Span chunk, bool writes_out) {
-    const ChunkLogits<S, T, Group> logits(params.logits, group, chunk, visible_cols);
+    const ChunkLogits<S, T, Group> logits(params.logits, group, chunk, position);
     Pack<S> grad_out[kPacks];
     logits.load_visible(params.grad_out, grad_out);
     if (params.probabilities) {
@@ -240,7 +258,7 @@ __global__ __launch_bounds__(kMaxRowGroupThreads) void softmax_dropout_backward(
       logits.load(p);
       logits.exponentiate(stats.shift, p);
     }
-    const auto dropout = draw(params.dropout, group, chunk);
+    const auto dropout = draw<S>(params, group, position, chunk);
     group.for_each_pack([&](int pack, int col) {
       const auto factors = dropout.factors(pack, inverse_sum);
       const auto dropped = generate([&](int i) { return p[pack][i] * factors[i]; });

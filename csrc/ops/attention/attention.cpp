@@ -15,10 +15,12 @@ Tensor empty_heads(const Call& call, const Tensor& like, const SymInt& size) {
 }
 
 // `causal` is 0 for none, 1 to align the first query with the first key, and 2 for the last ones.
+// The window lies around the same diagonal.
 Attention check_arguments(const Call& call, const Tensor& query, const Tensor& key,
                           const Tensor& value, const OptionalTensor& attn_mask,
                           const OptionalTensor& padding_mask, const OptionalTensor& dropout_seed,
-                          double p, std::optional<double> scale, int64_t causal) {
+                          double p, std::optional<double> scale, int64_t causal,
+                          int64_t window_left, int64_t window_right) {
   const char* layout = "[batch, heads, length, head size]";
   call.check_rank("query", query, 4, layout);
   call.check_rank("key", key, 4, layout);
@@ -48,12 +50,13 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
     call.check_sizes("key_padding_mask", *padding_mask, {q[0], k[2]}, "batch, keys");
     softmax.modifiers.masks.push_back({padding_mask->unsqueeze(1).unsqueeze(1)});
   }
+  const int64_t queries = call.is_meta() ? 0 : query.size(2),
+                keys = call.is_meta() ? 0 : key.size(2);
+  softmax.window = check_window(call, window_left, window_right, std::max(queries, keys));
   if (call.is_meta()) return attention;
   softmax.modifiers.scale = scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(3))));
-  if (causal != 0) {
-    softmax.window = causal == 1 ? Window<int64_t>::causal_upper_left()
-                                 : Window<int64_t>::causal_lower_right(query.size(2), key.size(2));
-  }
+  if (causal != 0) softmax.window.upper = 0;
+  if (causal == 2) softmax.window = softmax.window.shifted(keys - queries);
   return attention;
 }
 
@@ -61,10 +64,11 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
 std::tuple<Tensor, Tensor, Tensor> attention_forward(
     const Tensor& query, const Tensor& key, const Tensor& value, const OptionalTensor& attn_mask,
     const OptionalTensor& padding_mask, const OptionalTensor& dropout_seed, double p,
-    std::optional<double> scale, int64_t causal, bool keeps_remainder) {
+    std::optional<double> scale, int64_t causal, bool keeps_remainder, int64_t window_left,
+    int64_t window_right) {
   Call call("scaled_dot_product_attention", "query", query);
   Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
-                                        dropout_seed, p, scale, causal);
+                                        dropout_seed, p, scale, causal, window_left, window_right);
   const Sizes q = query.sym_sizes();
   attention.out = empty_heads(call, query, value.sym_size(3));
   attention.stats = call.empty({q[0], q[1], q[2], 2}, call.opmath);
@@ -76,17 +80,15 @@ std::tuple<Tensor, Tensor, Tensor> attention_forward(
 }
 
 // The gradients of query, key and value, and then of the masks that are wanted.
-std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTensor& out,
-                                       const OptionalTensor& remainder, const Tensor& stats,
-                                       const Tensor& query, const Tensor& key, const Tensor& value,
-                                       const OptionalTensor& attn_mask,
-                                       const OptionalTensor& padding_mask,
-                                       const OptionalTensor& dropout_seed, double p,
-                                       std::optional<double> scale, int64_t causal,
-                                       std::array<bool, 2> wants_mask_grad) {
+std::vector<Tensor> attention_backward(
+    const Tensor& grad_out, const OptionalTensor& out, const OptionalTensor& remainder,
+    const Tensor& stats, const Tensor& query, const Tensor& key, const Tensor& value,
+    const OptionalTensor& attn_mask, const OptionalTensor& padding_mask,
+    const OptionalTensor& dropout_seed, double p, std::optional<double> scale, int64_t causal,
+    std::array<bool, 2> wants_mask_grad, int64_t window_left, int64_t window_right) {
   Call call("scaled_dot_product_attention", "query", query);
   Attention attention = check_arguments(call, query, key, value, attn_mask, padding_mask,
-                                        dropout_seed, p, scale, causal);
+                                        dropout_seed, p, scale, causal, window_left, window_right);
   const Sizes q = query.sym_sizes();
   call.check_tensor("grad_out", grad_out, {q[0], q[1], q[2], value.sym_size(3)},
                     "that of the output");
@@ -125,13 +127,24 @@ std::vector<Tensor> attention_backward(const Tensor& grad_out, const OptionalTen
   return results;
 }
 
+bool is_spread(const Call& call, const Attention& attention) {
+  return attention.packing && !call.device.is_cpu();
+}
+
 }  // namespace
+
+Window<int64_t> check_window(const Call& call, int64_t left, int64_t right, int64_t longest) {
+  call.check(left >= -1 && right >= -1,
+             "each side of window_size must be at least 0, or -1 for no bound, but it is (", left,
+             ", ", right, ")");
+  return Window<int64_t>::around(left, right, longest);
+}
 
 void check_attention(const Tensor& query, const Tensor& key, const Tensor& value,
                      const OptionalTensor& attn_mask, const OptionalTensor& padding_mask,
                      double p) {
   const Call call("scaled_dot_product_attention", "query", query);
-  check_arguments(call, query, key, value, attn_mask, padding_mask, {}, p, {}, 0);
+  check_arguments(call, query, key, value, attn_mask, padding_mask, {}, p, {}, 0, -1, -1);
 }
 
 void attend(Call& call, const Attention& attention) {
@@ -139,7 +152,7 @@ void attend(Call& call, const Attention& attention) {
   if (reason == nullptr) return attend_fused(call, attention);
   call.log("general path", reason);
   if (attention.remainder.defined()) attention.remainder.zero_();
-  attend_in_blocks(call, attention);
+  (is_spread(call, attention) ? attend_spread : attend_in_blocks)(call, attention);
 }
 
 void attend_backward(Call& call, const Attention& attention, const Tensor& grad_out,
@@ -147,20 +160,22 @@ void attend_backward(Call& call, const Attention& attention, const Tensor& grad_
   const char* reason = fused_unsupported_reason(call, attention, gradients);
   if (reason == nullptr) return attend_fused_backward(call, attention, grad_out, gradients);
   call.log("general path, backward", reason);
-  attend_in_blocks_backward(call, attention, grad_out, gradients);
+  (is_spread(call, attention) ? attend_spread_backward : attend_in_blocks_backward)(
+      call, attention, grad_out, gradients);
 }
 
 TORCH_LIBRARY_FRAGMENT(torch_ext, library) {
   const std::string arguments =
       "Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? key_padding_mask, "
       "Tensor? dropout_key, float p, float? scale, int causal";
-  define<attention_forward>(library,
-                            "attention_forward(" + arguments +
-                                ", bool keeps_remainder=False) -> (Tensor, Tensor, Tensor)");
+  const std::string window = "int window_left=-1, int window_right=-1";
+  define<attention_forward>(library, "attention_forward(" + arguments +
+                                         ", bool keeps_remainder=False, " + window +
+                                         ") -> (Tensor, Tensor, Tensor)");
   define<attention_backward>(
       library,
       "attention_backward(Tensor grad_out, Tensor? out, Tensor? remainder, Tensor stats, " +
-          arguments + ", bool[2] wants_mask_grad) -> Tensor[]");
+          arguments + ", bool[2] wants_mask_grad, " + window + ") -> Tensor[]");
 }
 
 }  // namespace torch_ext

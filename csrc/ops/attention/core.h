@@ -7,6 +7,12 @@
 
 namespace torch_ext {
 
+// The offsets of a packed batch, whose tensors have a batch dimension of 1.
+struct Packing {
+  Tensor query_offsets, key_offsets;  // int32 or int64, on the call's device; on the CPU, checked
+  int64_t max_queries, max_keys;      // at most the tensors' rows
+};
+
 struct Attention {
   Tensor query;
   Tensor key, value;  // may have fewer heads, as in grouped-query attention
@@ -24,15 +30,34 @@ struct Attention {
   // the fused backward reads `out`, and it needs these too.
   Tensor remainder;
 
+  std::optional<Packing> packing;  // with it there are no masks, and nothing is stored
+
   template <class Index = int64_t>
-  Sequences<Index> queries() const {
-    return Sequences<Index>(query.size(2));
-  }
-  template <class Index = int64_t>
-  Sequences<Index> keys() const {
-    return Sequences<Index>(key.size(2));
+  Sequences<Index> sequences() const {
+    const auto query_rows = static_cast<Index>(query.size(2)),
+               key_rows = static_cast<Index>(key.size(2));
+    const Window<Index> window = softmax.window.as<Index>();
+    if (!packing)
+      return {
+          static_cast<Index>(query.size(0)), query_rows, key_rows, query_rows, key_rows, window};
+    const auto describe = [](const Tensor& offsets) {
+      return Offsets{offsets.const_data_ptr(), offsets.stride(0),
+                     offsets.scalar_type() == at::kLong};
+    };
+    return {.count = static_cast<Index>(packing->query_offsets.size(0) - 1),
+            .query_rows = query_rows,
+            .key_rows = key_rows,
+            .max_queries = static_cast<Index>(packing->max_queries),
+            .max_keys = static_cast<Index>(packing->max_keys),
+            .window = window,
+            .query_offsets = describe(packing->query_offsets),
+            .key_offsets = describe(packing->key_offsets)};
   }
 };
+
+// The argument window_size, whose diagonal starts at the first query and key. No sequence of
+// queries or keys is longer than `longest`.
+Window<int64_t> check_window(const Call& call, int64_t left, int64_t right, int64_t longest);
 
 // Whether a backward pass on a GPU could be fused, and so forward should keep a remainder.
 bool has_remainder(ScalarType type, const SymInt& head_size, const SymInt& value_size);
@@ -62,10 +87,15 @@ void attend_fused(Call& call, const Attention& attention);
 void attend_fused_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                            const AttentionGradients& gradients);
 
-// The general path, which takes every call: GEMMs and the softmax row kernel, on a block of queries
-// at a time.
+// The general path: GEMMs and the softmax row kernel, on a block of queries at a time. It takes
+// every call but a packed one on a GPU.
 void attend_in_blocks(Call& call, const Attention& attention);
 void attend_in_blocks_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                                const AttentionGradients& gradients);
+
+// The general path for a packed batch on a GPU, whose lengths the host does not know.
+void attend_spread(Call& call, const Attention& attention);
+void attend_spread_backward(Call& call, const Attention& attention, const Tensor& grad_out,
+                            const AttentionGradients& gradients);
 
 }  // namespace torch_ext

@@ -30,10 +30,16 @@ Tensor without_repeats(Tensor tensor) {
   return tensor;
 }
 
+// The most tiles that a packed batch's rows can take. Each sequence may end in a ragged one, and so
+// may the rows past the last offset.
+int64_t most_packed_tiles(int64_t sequences, int64_t rows, int64_t tile_rows) {
+  return std::min(rows, (rows + (sequences + 1) * (tile_rows - 1)) / tile_rows);
+}
+
 // Builds the AttentionProblem of one pass, and owns the masks and scratch memory that it points to.
 class Pass {
  public:
-  Pass(Call& call, const Attention& attention) : call_(call) {
+  Pass(Call& call, const Attention& attention, AttentionPass pass) : call_(call) {
     const Softmax& softmax = attention.softmax;
     const auto size = [](const Tensor& tensor, int dim) {
       return static_cast<int>(tensor.size(dim));
@@ -41,26 +47,27 @@ class Pass {
     problem = {.dtype = kernel_type(call.type),
                .unit = matrix_unit(call),
                .multiprocessors = device::multiprocessor_count(call.device),
-               .batch = size(attention.query, 0),
                .heads = size(attention.query, 1),
                .key_heads = size(attention.key, 1),
                .group_size = size(attention.query, 1) / size(attention.key, 1),
-               .queries = attention.queries<int>(),
-               .keys = attention.keys<int>(),
+               .sequences = attention.sequences<int>(),
                .query = read(attention.query),
                .key = read(attention.key),
                .value = read(attention.value),
                .stats = const_cast<float*>(attention.stats.const_data_ptr<float>()),
-               .window = softmax.window.as<int>(),
                .dropout = softmax.dropout.describe(call),
                .modifiers = softmax.modifiers.without_masks<decltype(problem.modifiers)>()};
+    const Sequences<int>& sequences = problem.sequences;
+    tiles = tile_config(pass, problem.unit, problem.tile_head_dim());
+    problem.query_tiles = work_list(sequences.query_rows, sequences.max_queries, tiles.queries);
     AttentionMasks& masks = problem.modifiers.masks;
     for (const Mask& mask : softmax.modifiers.masks) add_mask(masks, mask);
     for (BlockMask* block_mask : {&masks.key_block_mask, &masks.full_block_mask}) {
       block_mask->flags = scratch<uint8_t>(block_mask->blocks());
     }
     masks.key_bias = scratch<float>(int64_t{masks.key_block_mask.blocks()} * kBlockSize);
-    const bool is_uneven = !softmax.modifiers.masks.empty() || softmax.window.is_bounded();
+    const bool is_uneven =
+        !softmax.modifiers.masks.empty() || softmax.window.is_bounded() || sequences.is_packed();
     if (is_uneven && problem.unit == MatrixUnit::Wgmma)
       problem.tiles_claimed = scratch<uint32_t>(1);
   }
@@ -76,7 +83,23 @@ class Pass {
     return static_cast<Element*>(keep(call_.empty({bytes}, at::kByte)).mutable_data_ptr());
   }
 
+  // Cuts `rows`, of sequences up to `longest`, into tiles. With `splits`, those are the parts.
+  WorkList work_list(int rows, int longest, int tile_rows, int splits = 0) {
+    const Sequences<int>& sequences = problem.sequences;
+    WorkList list{.tile_rows = tile_rows};
+    list.max_parts = splits > 0 ? splits : list.count_tiles(longest);
+    if (!sequences.is_packed()) {
+      list.capacity = sequences.count * list.max_parts;
+      return list;
+    }
+    list.capacity = static_cast<int>(most_packed_tiles(sequences.count, rows, tile_rows));
+    list.items = scratch<ListedItem>(list.capacity);
+    list.size = scratch<uint32_t>(1);
+    return list;
+  }
+
   AttentionProblem problem;
+  TileConfig tiles;
 
  private:
   Tensor keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
@@ -104,7 +127,7 @@ class Pass {
     block_mask.heads = std::max<int>(block_mask.heads, values.size(1));
     block_mask.query_blocks = ceil_div(values.size(2), kBlockSize);
     block_mask.key_blocks =
-        ceil_div(problem.keys.max_length(), kMaxTileKeys) * (kMaxTileKeys / kBlockSize);
+        ceil_div(problem.sequences.max_keys, kMaxTileKeys) * (kMaxTileKeys / kBlockSize);
   }
 
   Call& call_;
@@ -119,11 +142,13 @@ bool is_fused_size(const SymInt& size) {
 // The kernels count work tiles and mask blocks in 32 bits.
 bool fits_32_bits(const Attention& attention) {
   const auto sizes = attention.query.sizes();
-  const int64_t queries = attention.queries().max_length(), keys = attention.keys().max_length();
-  if (std::max(queries, keys) >= AttentionProblem::kMaxLength) return false;
+  const int64_t queries = sizes[2], keys = attention.key.size(2),
+                count = attention.sequences().count;
+  if (std::max({queries, keys, count}) >= AttentionProblem::kMaxLength) return false;
   const double query_blocks = ceil_div(queries, kBlockSize),
                key_blocks = ceil_div(keys, kBlockSize) + 1;
   double most = static_cast<double>(sizes[0] * sizes[1]) * std::max(query_blocks, key_blocks);
+  if (attention.packing) most += static_cast<double>(count) * sizes[1];
   for (const Mask& mask : attention.softmax.modifiers.masks) {
     if (mask.values.size(2) == 1) continue;
     most +=
@@ -172,7 +197,7 @@ const char* fused_unsupported_reason(const Call& call, const Attention& attentio
 }
 
 void attend_fused(Call& call, const Attention& attention) {
-  Pass pass(call, attention);
+  Pass pass(call, attention, AttentionPass::Forward);
   pass.problem.out = describe(attention.out);
   if (attention.remainder.defined())
     pass.problem.remainder = attention.remainder.mutable_data_ptr<uint8_t>();
@@ -182,8 +207,9 @@ void attend_fused(Call& call, const Attention& attention) {
 
 void attend_fused_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                            const AttentionGradients& gradients) {
-  Pass pass(call, attention);
+  Pass pass(call, attention, AttentionPass::Backward);
   AttentionProblem& problem = pass.problem;
+  const Sequences<int>& sequences = problem.sequences;
   problem.out = pass.read(attention.out);
   const Tensor remainder = call.dense(attention.remainder, at::kByte);
   problem.remainder = const_cast<uint8_t*>(remainder.const_data_ptr<uint8_t>());
@@ -192,21 +218,20 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
       .grad_out = pass.read(grad_out),
       .grad_query = {describe(gradients.query), describe(gradients.row_sums[0])},
       .grad_key = {describe(gradients.key), describe(gradients.row_sums[1])},
-      .grad_value = {describe(gradients.value), describe(gradients.row_sums[2])},
-      .query_tiles =
-          static_cast<int>(ceil_div(problem.queries.max_length(), kBackwardTileQueries))};
+      .grad_value = {describe(gradients.value), describe(gradients.row_sums[2])}};
   for (const Tensor& grad : gradients.masks) {
     if (!grad.defined()) continue;
     params.grad_mask = describe(grad.zero_().expand(
-        {problem.batch, problem.heads, problem.queries.rows(), problem.keys.rows()}));
+        {sequences.count, problem.heads, sequences.query_rows, sequences.key_rows}));
   }
   if (at::globalContext().deterministicAlgorithms()) {
     const int64_t to_fill_gpu =
-        ceil_div(problem.multiprocessors, problem.batch * problem.key_heads);
-    params.splits =
-        std::min({to_fill_gpu, kMaxSplits, ceil_div(problem.keys.max_length(), kMaxTileKeys)});
+        ceil_div(problem.multiprocessors, std::max(1, sequences.count) * problem.key_heads);
+    params.splits = std::min({to_fill_gpu, kMaxSplits, ceil_div(sequences.max_keys, kMaxTileKeys)});
   }
-  const int64_t tiles = int64_t{problem.batch} * problem.heads * params.query_tiles;
+  params.key_parts =
+      pass.work_list(sequences.key_rows, sequences.max_keys, pass.tiles.keys, params.splits);
+  const int64_t tiles = int64_t{problem.query_tiles.capacity} * problem.heads;
   params.terms = pass.scratch<QueryTerms>(tiles);
   params.grad_query_accum = pass.scratch<float>(params.partials() * tiles * kBackwardTileQueries *
                                                 problem.tile_head_dim());

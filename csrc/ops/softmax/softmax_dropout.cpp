@@ -11,7 +11,9 @@ Logits describe_logits(Call& call, const Softmax& softmax, const Tensor& scores,
                        const Tensor& probabilities) {
   Logits logits{.scores = call.read(scores),
                 .modifiers = softmax.modifiers.without_masks<decltype(Logits::modifiers)>(),
-                .window = softmax.window};
+                .positions = {.window = softmax.window,
+                              .skipped_queries = softmax.skipped_queries,
+                              .first_key = softmax.first_key}};
   for (const Mask& mask : softmax.modifiers.masks) {
     const ScalarType type = mask.values.scalar_type();
     const bool is_readable =
@@ -20,7 +22,11 @@ Logits describe_logits(Call& call, const Softmax& softmax, const Tensor& scores,
     logits.modifiers.masks[logits.mask_count++] = {call.read(values.expand(probabilities.sizes())),
                                                    mask.hides};
   }
-  if (softmax.window.is_bounded()) logits.queries = probabilities.size(-2);
+  if (softmax.window.is_bounded()) logits.positions.queries = probabilities.size(-2);
+  if (softmax.listed_positions.defined()) {
+    logits.positions.listed = static_cast<const RowPosition*>(
+        call.dense(softmax.listed_positions, at::kLong).const_data_ptr());
+  }
   return logits;
 }
 

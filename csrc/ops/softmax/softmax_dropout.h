@@ -25,7 +25,11 @@ struct Softmax {
   ScoreModifiers<double, c10::SmallVector<Mask, Logits::kMaxMasks>> modifiers;
   Window<int64_t> window;  // the last two dimensions of the scores are its queries and keys
   DropoutSource dropout;
-  int64_t first_row = 0;  // of these scores among all that the dropout seed covers
+
+  // For a block of attention's scores; ScorePositions says what these are.
+  int64_t first_row = 0;  // among all the rows that the dropout seed covers
+  int64_t skipped_queries = 0, first_key = 0;
+  Tensor listed_positions;  // optional; int64, with the three of a RowPosition for each row
 };
 
 // Tensors of the scores' shape, but for the statistics. All but `out` are optional.

@@ -46,8 +46,11 @@ class _Attention(torch.autograd.Function):
         p: float,
         scale: float | None,
         causal: int,
+        window_left: int = -1,
+        window_right: int = -1,
     ) -> Tensor:
-        ctx.options = {"p": p, "scale": scale, "causal": causal}
+        window = {"window_left": window_left, "window_right": window_right}
+        ctx.options = {"p": p, "scale": scale, "causal": causal, **window}
         keeps_remainder = any(ctx.needs_input_grad) and not query.is_cpu
         results: list[Tensor] = ops.attention_forward.default(
             query, key, value, mask, padding, seed, **ctx.options, keeps_remainder=keeps_remainder
@@ -84,7 +87,8 @@ ATTENTION_SHARDING = Sharding(
 
 attention_op = define_function(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
-    "Tensor? key_padding_mask, Tensor? dropout_key, float p, float? scale, int causal) -> Tensor",
+    "Tensor? key_padding_mask, Tensor? dropout_key, float p, float? scale, int causal, "
+    "int window_left=-1, int window_right=-1) -> Tensor",
     _Attention,
     attention_formula,
     lambda **_: ATTENTION_SHARDING,

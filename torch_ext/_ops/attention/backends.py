@@ -41,8 +41,11 @@ class Option(Enum):
     DROPOUT = "dropout"
     LOWER_RIGHT = "a lower-right causal mask"
     NARROWED_MASK = "a float32 mask under autocast"
+    PACKED = "packed sequences"
+    LSE = "a request for the LSE"
     # PyTorch would have to hold a number for every score, which the caller does not.
     MASK_AND_CAUSAL = "a mask together with causal attention"
+    WINDOW = "a window over several queries of a padded batch"
     GROWING_MASKS = "two masks whose sum is larger than either, outside a module"
     MASK_OF_ONE_KEY = "a mask that broadcasts over the keys"
     LEARNED_PADDING = "a key_padding_mask that needs a gradient"
@@ -83,6 +86,10 @@ class AttentionCall(NamedTuple):
     is_autocast: bool
     is_block: bool  # A module's call, with its projections.
     switches: Switches
+    has_window: bool = False
+    # The other facts of a packed batch are those of the padded one that PyTorch would get.
+    is_packed: bool = False
+    returns_lse: bool = False
 
     @property
     def masks(self) -> list[Mask]:
@@ -106,7 +113,10 @@ class AttentionCall(NamedTuple):
             Option.DROPOUT: self.has_dropout,
             Option.LOWER_RIGHT: is_lower_right,
             Option.NARROWED_MASK: self.has_wide_mask and self.is_autocast,
+            Option.PACKED: self.is_packed,
+            Option.LSE: self.returns_lse,
             Option.MASK_AND_CAUSAL: self.masks and self.causal,
+            Option.WINDOW: self.has_window and not self.has_one_query,
             # torch.nn.MultiheadAttention holds that sum too.
             Option.GROWING_MASKS: masks_grow and not self.is_block,
             Option.MASK_OF_ONE_KEY: any(not each.by_key for each in self.masks),
@@ -154,7 +164,14 @@ def _efficient_takes(call: AttentionCall) -> bool:
 PYTORCH: Backend[AttentionCall] = Backend(
     "PyTorch's fused attention",
     options=frozenset(
-        {Option.MASK, Option.CAUSAL, Option.DROPOUT, Option.LOWER_RIGHT, Option.NARROWED_MASK}
+        {
+            Option.MASK,
+            Option.CAUSAL,
+            Option.DROPOUT,
+            Option.LOWER_RIGHT,
+            Option.NARROWED_MASK,
+            Option.PACKED,
+        }
     ),
     needs={
         "an enabled kernel for this GPU, type and head size": lambda call: (
@@ -204,6 +221,8 @@ TABLE: Table[AttentionCall] = Table(
         "ours do not use this GPU's newer matrix instructions",
         lambda call: call.gpu.capability // 10 in (10, 11),
     ),
+    Row(None, "they read packed sequences in place, with no padding", lambda call: call.is_packed),
+    Row(None, "they skip the tiles outside a window", lambda call: call.has_window),
     Row(None, "they skip the tiles that a mask hides", _hides_tiles),
     Row(PYTORCH, "there is no padding or boolean mask for ours to skip", lambda call: True),
 )

@@ -1,10 +1,14 @@
 """The FLOPs of attention. Backward finds the scores again, and two gradients for each product."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
+
 from torch_ext._extension import ops
+from torch_ext._ops.common.compiler import PLAIN_TYPES
 from torch_ext._ops.common.flops import Shape, flop_formula
 
 
@@ -16,6 +20,24 @@ def _forward(query: Shape, key: Shape, value: Shape, **_: Any) -> int:
 @flop_formula(ops.attention_backward)
 def _backward(query: Shape, key: Shape, value: Shape, **_: Any) -> int:
     return 2 * math.prod(query[:3]) * key[2] * (3 * key[3] + 2 * value[3])
+
+
+@flop_formula(ops.varlen_forward, takes_tensors=True)
+def _packed_forward(query: Tensor, value: Tensor, **others: Any) -> int:
+    return 2 * query.shape[1] * _packed_scores(**others) * (query.shape[2] + value.shape[2])
+
+
+@flop_formula(ops.varlen_backward, takes_tensors=True)
+def _packed_backward(query: Tensor, value: Tensor, **others: Any) -> int:
+    return 2 * query.shape[1] * _packed_scores(**others) * (3 * query.shape[2] + 2 * value.shape[2])
+
+
+def _packed_scores(cu_seq_q: Tensor, cu_seq_k: Tensor, max_q: int, max_k: int, **_: Any) -> int:
+    """Of one head. As in PyTorch, the offsets are read, and if they have no values the maxima."""
+    if any(type(offsets) not in PLAIN_TYPES or offsets.is_meta for offsets in (cu_seq_q, cu_seq_k)):
+        return (cu_seq_q.shape[0] - 1) * max_q * max_k
+    queries, keys = (offsets.long().diff().tolist() for offsets in (cu_seq_q, cu_seq_k))
+    return sum(map(operator.mul, queries, keys))
 
 
 @flop_formula(ops.multihead_attention_forward)

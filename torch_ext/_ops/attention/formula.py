@@ -9,9 +9,10 @@ from torch.nn.functional import linear
 from torch_ext._ops.attention.backends import Causal
 from torch_ext._ops.attention.block_arguments import BlockInputs, BlockOptions
 from torch_ext._ops.attention.projections import project_output, split_heads
+from torch_ext._ops.attention.window import hidden_by_position
 from torch_ext._ops.common.arguments import opmath_type
 from torch_ext._ops.common.dropout import dropout_formula
-from torch_ext._ops.softmax import after_diagonal, masked_softmax
+from torch_ext._ops.softmax import masked_softmax
 
 
 def attention_formula(
@@ -24,21 +25,29 @@ def attention_formula(
     p: float,
     scale: float | None,
     causal: int,
+    window_left: int = -1,
+    window_right: int = -1,
 ) -> Tensor:
     """With the arguments of the op `attention`, in whose boolean `mask` True attends."""
-    q, k, v = (tensor.to(opmath_type(query.dtype)) for tensor in (query, key, value))
-    heads, queries, head_size = q.shape[1:]
-    if k.shape[1] != heads:
-        k, v = (tensor.repeat_interleave(heads // k.shape[1], dim=1) for tensor in (k, v))
-    scores = q @ k.transpose(2, 3) * (max(head_size, 1) ** -0.5 if scale is None else scale)
-    diagonal = k.shape[2] - queries if causal == Causal.LOWER_RIGHT else 0
+    scores, v = scores_and_values(query, key, value, scale)
     probabilities = masked_softmax(
         scores,
         mask if mask is None or mask.is_floating_point() else ~mask,
         None if padding is None else padding[:, None, None],
-        None if causal == Causal.NONE else after_diagonal(scores, diagonal),
+        hidden_by_position(query, key, causal, (window_left, window_right)),
     )
     return (dropout_formula(probabilities, seeds, p) @ v).to(query.dtype)
+
+
+def scores_and_values(
+    query: Tensor, key: Tensor, value: Tensor, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """The scaled scores, and the values for each query head, both in opmath."""
+    q, k, v = (tensor.to(opmath_type(query.dtype)) for tensor in (query, key, value))
+    heads, _, head_size = q.shape[1:]
+    if k.shape[1] != heads:
+        k, v = (tensor.repeat_interleave(heads // k.shape[1], dim=1) for tensor in (k, v))
+    return q @ k.transpose(2, 3) * (max(head_size, 1) ** -0.5 if scale is None else scale), v
 
 
 def block_formula(

@@ -3,6 +3,7 @@
 import functools
 import math
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,6 +19,13 @@ from torch_ext._ops.attention.library import (
     describe_attention,
     goes_to_pytorch,
     pytorch_attention_is_wrapped,
+)
+from torch_ext._ops.attention.window import (
+    CAUSAL_WINDOW,
+    NO_WINDOW,
+    Window,
+    as_window,
+    keys_of_one_query,
 )
 from torch_ext._ops.common.arguments import (
     as_float,
@@ -47,13 +55,14 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     key_padding_mask: Tensor | None = None,
+    window_size: Sequence[int] = (-1, -1),
 ) -> Tensor:
-    """`dropout(softmax(scale * query @ key.mT + masks)) @ value`, with padding as an argument.
+    """`dropout(softmax(scale * query @ key.mT + masks)) @ value`, with padding and a window.
 
-    This is `torch.nn.functional.scaled_dot_product_attention` with one more argument. Both masks,
-    `is_causal` and dropout combine freely. Below, B is the batch, H the heads, Sq and Sk the
-    numbers of queries and keys, and D and Dv the head sizes. There may be more or fewer leading
-    dimensions than B and H, and they broadcast.
+    This is `torch.nn.functional.scaled_dot_product_attention` with two more arguments. Both masks,
+    `is_causal`, the window and dropout combine freely. Below, B is the batch, H the heads, Sq and
+    Sk the numbers of queries and keys, and D and Dv the head sizes. There may be more or fewer
+    leading dimensions than B and H, and they broadcast.
 
     Args:
         query (Tensor): `[B, H, Sq, D]`, in fp16, bf16, fp32 or fp64.
@@ -70,6 +79,8 @@ def scaled_dot_product_attention(
         enable_gqa (bool): If True, `key` and `value` may have fewer heads, whose number divides H.
         key_padding_mask (Tensor, optional): `[B, Sk]`. In a bool or uint8 mask, **non-zero hides**
             the key, in any pattern. A mask in fp32 or the type of `query` is added.
+        window_size (pair of ints): `(left, right)`: query i sees only the keys from d - left to
+            d + right, and -1 is no bound. d is i, or under `causal_lower_right` i + Sk - Sq.
 
     Returns:
         `[B, H, Sq, Dv]`, of the type of `query`. A query that sees no key gives zeros.
@@ -97,6 +108,11 @@ def scaled_dot_product_attention(
     scale, dropout_p = as_scale(_OP, scale), as_float(dropout_p)
     q, k, v = query.shape, key.shape, value.shape
     mask, causal = _split_causal(attn_mask, is_causal, q[-2], k[-2])
+    window = as_window(_OP, window_size)
+    if causal != Causal.NONE:
+        window = (window[0], -1)
+    elif window == CAUSAL_WINDOW:
+        causal, window = Causal.UPPER_LEFT, NO_WINDOW
     causal_bias = attn_mask if causal == Causal.LOWER_RIGHT else None
     padding, dtype = key_padding_mask, autocast_type(query)
     if dtype is not None:
@@ -129,6 +145,7 @@ def scaled_dot_product_attention(
         p=dropout_p,
         scale=scale,
         causal=causal,
+        window=window,
         causal_bias=causal_bias,
         autocast=dtype,
     )
@@ -145,6 +162,7 @@ def _attend(
     p: float,
     scale: float | None,
     causal: int,
+    window: Window,
     causal_bias: Tensor | None,
     autocast: torch.dtype | None,
 ) -> Tensor:
@@ -152,12 +170,18 @@ def _attend(
     tensors = (query, key, value, mask, padding)
     if pytorch_attention_is_wrapped():
         check_on_meta(attention_op, (*tensors, None, p, scale, int(causal)))
-        return attend_through_wrapper(*tensors, p=p, scale=scale, causal=causal)
+        return attend_through_wrapper(*tensors, p=p, scale=scale, causal=causal, window=window)
     gpu = gpu_of(_OP, query.device)
     # Each rank may choose a backend for its shard, but PyTorch's dropout would give all one mask.
     if gpu is not None and p == 0 and is_sharded(*tensors):
         attend = functools.partial(
-            _attend, p=p, scale=scale, causal=causal, causal_bias=causal_bias, autocast=autocast
+            _attend,
+            p=p,
+            scale=scale,
+            causal=causal,
+            window=window,
+            causal_bias=causal_bias,
+            autocast=autocast,
         )
         named = dict(zip(ATTENTION_SHARDING.inputs, tensors, strict=True))
         sharded: Tensor = run_sharded(attend, named, ATTENTION_SHARDING)
@@ -176,15 +200,31 @@ def _attend(
             is_autocast=autocast is not None,
             is_block=False,
         )
+        if window != NO_WINDOW:
+            call = call._replace(has_window=True)
         if goes_to_pytorch(_OP, query.device, call):
             if torch.compiler.is_compiling():  # The op checks, and the compiler then drops it.
                 attention_op(*tensors, None, p, scale, int(causal))
             else:
                 bindings.check_attention(*tensors, p)
+            if window != NO_WINDOW:
+                tensors = _with_keys(keys_of_one_query(causal, window), *tensors)
             return attend_in_pytorch(call, *tensors, p=p, scale=scale, causal_bias=causal_bias)
     seed = dropout_seeds(query, p, training=True)
-    out: Tensor = attention_op(*tensors, seed, p, scale, int(causal))
+    out: Tensor = attention_op(*tensors, seed, p, scale, int(causal), *window)
     return out
+
+
+def _with_keys(
+    keys: slice,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    padding: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None]:
+    mask, padding = (None if each is None else each[..., keys] for each in (mask, padding))
+    return query, key[:, :, keys], value[:, :, keys], mask, padding
 
 
 def _split_causal(

@@ -15,6 +15,7 @@ from torch_ext._ops.attention.backends import (
     Switches,
     flash_takes,
 )
+from torch_ext._ops.attention.window import NO_WINDOW, Window, hidden_by_position
 from torch_ext._ops.attention.wrappers import is_inside_replacement, is_intercepted, is_replaced
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.common.autograd import needs_grad
@@ -205,15 +206,15 @@ def attend_through_wrapper(
     p: float,
     scale: float | None,
     causal: int,
+    window: Window = NO_WINDOW,
     mask_hides: bool = False,
 ) -> Tensor:
     """Any call, as a user of PyTorch's function would make it. The arguments have been checked."""
     if padding is not None or mask_hides or (mask is not None and mask.is_floating_point()):
         mask = _merged_bias(mask, padding, query.dtype, mask_hides)
-    if causal == Causal.LOWER_RIGHT or (causal and mask is not None):
-        queries, keys = query.shape[2], key.shape[2]
-        is_visible = torch.ones(queries, keys, dtype=torch.bool, device=query.device)
-        is_visible = is_visible.tril(keys - queries if causal == Causal.LOWER_RIGHT else 0)
+    is_causal = causal == Causal.UPPER_LEFT and mask is None and window == NO_WINDOW
+    if not is_causal and (is_hidden := hidden_by_position(query, key, causal, window)) is not None:
+        is_visible = ~is_hidden
         if mask is None or not mask.is_floating_point():
             mask = is_visible if mask is None else mask & is_visible
         else:
@@ -222,7 +223,6 @@ def attend_through_wrapper(
     keywords: dict[str, Any] = {} if scale is None else {"scale": scale}
     if query.shape[1] != key.shape[1]:
         keywords["enable_gqa"] = True
-    is_causal = causal == Causal.UPPER_LEFT and mask is None
     return torch.nn.functional.scaled_dot_product_attention(
         query, key, value, mask, p, is_causal, **keywords
     )

@@ -12,12 +12,12 @@ Shape = Sequence[int]
 Formula = Callable[..., int]
 
 
-def flop_formula(*ops: Any) -> Callable[[Formula], Formula]:
-    """The decorated function gets each op's arguments by name, with shapes in place of tensors."""
+def flop_formula(*ops: Any, takes_tensors: bool = False) -> Callable[[Formula], Formula]:
+    """The decorated function gets each op's arguments by name, by default tensors' shapes only."""
 
     def decorate(formula: Formula) -> Formula:
         for op in ops:
-            register_flop_formula(op)(_by_name(op, formula))
+            register_flop_formula(op, get_raw=takes_tensors)(_by_name(op, formula))
         return formula
 
     return decorate
