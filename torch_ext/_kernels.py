@@ -50,7 +50,8 @@ def use_kernels(mode: Mode) -> AbstractContextManager[None]:
     Args:
         mode (str): `"auto"` chooses a backend for each call of attention, the LSTM and grouped
             matmul. `"own"` keeps them on this package's kernels, except that
-            `nn.MultiheadAttention` always hands nested tensors to PyTorch.
+            `nn.MultiheadAttention` always hands nested tensors to PyTorch, and attention calls
+            whatever has replaced `torch.nn.functional.scaled_dot_product_attention`.
 
     Returns:
         A context manager.

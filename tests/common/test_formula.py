@@ -210,10 +210,28 @@ def test_the_hessian_of_multihead_attention_is_pytorchs(batch_first, need_weight
     torch.testing.assert_close(torch.func.hessian(partial(loss, ours, need_weights))(x), expected)
 
 
+@pytest.mark.parametrize("transform", [grad, jvp, vmap_of_grad])
+def test_an_lstm_on_a_packed_sequence(transform):
+    layer, lengths = nn.LSTM(4, 4, bidirectional=True, dtype=torch.float64), [2, 4, 1]
+    x = normal(4, 3, 4, dtype=torch.float64)
+    rows = torch.arange(12).view(4, 3)
+    packed = torch.nn.utils.rnn.pack_padded_sequence(rows, lengths, enforce_sorted=False)
+
+    def of_packed(x):
+        output, state = layer(packed._replace(data=x.flatten(0, 1)[packed.data]))
+        return output.data, *state
+
+    def of_padded(x):
+        output, state = layer(x, lengths=lengths)
+        return output.flatten(0, 1)[packed.data], *state
+
+    torch.testing.assert_close(transform(of_packed, (x,)), transform(of_padded, (x,)))
+
+
 def test_a_lower_right_causal_mask():
-    q, k = normal(2, 2, 5, 4), normal(2, 2, 3, 4)
-    for q, k in ((q, k), (k, q)):  # noqa: B020
-        mask = causal_lower_right(q.shape[2], k.shape[2])
+    for queries, keys in ((5, 3), (3, 5)):
+        q, k = normal(2, 2, queries, 4), normal(2, 2, keys, 4)
+        mask = causal_lower_right(queries, keys)
         attend = partial(functional.scaled_dot_product_attention, q, k, k, mask)
         torch.testing.assert_close(by_formula(attend)(), attend())
 

@@ -57,6 +57,16 @@ def test_other_sizes_than_the_exports(is_exported_first):
     assert_runs_alike(program, model, inputs_of(7, 4))
 
 
+class Dropping(torch.nn.Module):
+    def forward(self, x):
+        return functional.softmax_dropout(x, p=0.5)
+
+
+def test_dropout_is_onnxs_own():
+    program = torch.onnx.export(Dropping().eval(), (normal(2, 3),), verbose=False)
+    assert "Dropout" in {node.op_type for node in program.model_proto.graph.node}
+
+
 class Tagger(torch.nn.Module):
     def __init__(self):
         super().__init__()

@@ -14,9 +14,18 @@ from pathlib import Path
 import torch
 from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.pipelining import PipelineStage, ScheduleInterleavedZeroBubble
+from torch.distributed.tensor import (
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    distribute_module,
+    distribute_tensor,
+)
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.experimental import context_parallel
+from torch.distributed.tensor.experimental._context_parallel import _attention
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     RowwiseParallel,
@@ -26,12 +35,15 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 from tests.cases import attention, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu, varlen
 from tests.support.case import is_gradient
 from tests.support.data import normal
 from tests.support.errors import refused
+from tests.support.observe import OpCalls
 from torch_ext import functional, nn
+from torch_ext._ops.attention.library import pytorch_attention_is_wrapped
 
 RANKS = 2
 WHOLE = Replicate()
@@ -177,6 +189,81 @@ def under_context_parallelism(mesh):
     assert_close(gradient, torch.autograd.grad(expected.sin().sum(), layer.in_proj_weight)[0])
 
 
+def under_context_parallel_handlers(mesh):
+    """Without the wrapper, DTensors that are sharded by sequence must reach PyTorch's function."""
+    q = shard(normal(1, 2, 8, 4), mesh, Shard(2))
+    _attention._enable_context_parallel_dispatcher()
+    try:
+        assert pytorch_attention_is_wrapped()
+        with sdpa_kernel(SDPBackend.MATH), OpCalls("torch_ext") as seen:
+            out = functional.scaled_dot_product_attention(q, q, q)
+    finally:
+        _attention._disable_context_parallel_dispatcher()
+    assert not seen.calls
+    assert not pytorch_attention_is_wrapped()
+    assert_close(*whole([out, functional.scaled_dot_product_attention(q, q, q)]))
+
+
+def drop_ins_by_batch(mesh):
+    lengths = [2, 5, 4, 1]
+    padding = shard(torch.arange(5) >= torch.tensor(lengths)[:, None], mesh, None)
+
+    def attend(layer, x, need_weights):
+        memory = x.cos()
+        return layer(x, memory, memory, padding, need_weights, is_causal=True)[0]
+
+    def step(call, layer, x):
+        out = call(layer, x)
+        return whole([out, *torch.autograd.grad(out.sin().sum(), list(layer.parameters()))])
+
+    options = {"batch_first": True, "device": mesh.device_type, "dtype": torch.float64}
+    for alone, call in [
+        (nn.MultiheadAttention(8, 2, **options), partial(attend, need_weights=False)),
+        (nn.MultiheadAttention(8, 2, **options), partial(attend, need_weights=True)),
+        (nn.LSTM(8, 4, **options), lambda layer, x: layer(x, lengths=lengths)[0]),
+    ]:
+        layer, x = distribute_module(copy.deepcopy(alone), mesh), double(4, 5, 8)
+        expected = step(call, alone, shard(x, mesh, None))
+        assert_close(step(call, layer, shard(x, mesh, Shard(0))), expected)
+
+
+def with_dropout_in_every_mode(mesh):
+    """Checkpointing and the compiler must find forward's mask again."""
+    q = shard(normal(3, 2, 5, 8), mesh, Shard(0)).requires_grad_()
+
+    def attend(q):
+        return functional.scaled_dot_product_attention(q, q, q, dropout_p=0.5)
+
+    def step(call):
+        torch.manual_seed(0)
+        out = call(q)
+        return whole([out, *torch.autograd.grad(out.sin().sum(), q)])
+
+    expected = step(attend)
+    assert_close(step(partial(checkpoint, attend, use_reentrant=False)), expected)
+    assert_close(step(torch.compile(attend, backend="aot_eager", fullgraph=True)), expected)
+    for mode in (torch.no_grad, torch.inference_mode):
+        torch.manual_seed(0)
+        with mode():
+            assert_close(whole([attend(q)]), expected[:1])
+
+
+def zero_bubble_pipeline(mesh):
+    """Each stage ends in our norm. The V-shaped schedule would have gloo send to its own rank."""
+    device, rank = torch.device(mesh.device_type), mesh.get_local_rank()
+    alone = torch.nn.Sequential(
+        *[torch.nn.Sequential(torch.nn.Linear(8, 8), nn.RMSNorm(8)) for _ in range(4)]
+    ).to(device)
+    x, target = normal(2, 8, 8).to(device)
+    own = {index: copy.deepcopy(alone[index]) for index in (rank, rank + 2)}
+    stages = [PipelineStage(module, index, 4, device) for index, module in own.items()]
+    schedule = ScheduleInterleavedZeroBubble(stages, 4, loss_fn=torch.nn.functional.mse_loss)
+    schedule.step(*([x] if rank == 0 else []), target=target)
+    torch.nn.functional.mse_loss(alone(x), target).backward()
+    for index, module in own.items():
+        assert_close(*[[p.grad for p in each.parameters()] for each in (module, alone[index])])
+
+
 def on_a_mesh_of_two_dimensions(mesh):
     """The first has one rank, along which everything is sharded."""
     mesh = init_device_mesh(mesh.device_type, (1, RANKS))
@@ -255,7 +342,11 @@ CHECKS = {
     "compiled parallel layer": partial(tensor_and_sequence_parallel_layer, is_compiled=True),
     "two mesh dimensions": on_a_mesh_of_two_dimensions,
     "bad input": bad_input_is_judged_by_the_whole_shapes,
+    "drop-in modules": drop_ins_by_batch,
+    "dropout in every mode": with_dropout_in_every_mode,
+    "zero-bubble pipeline": zero_bubble_pipeline,
     "context parallelism": under_context_parallelism,
+    "context parallelism's handlers": under_context_parallel_handlers,
 }
 
 
@@ -265,7 +356,7 @@ def main(folder, kind):
         torch.cuda.set_device(rank)
     backend = "nccl" if kind == "cuda" else "gloo"
     distributed.init_process_group(
-        backend, f"file://{folder}/ranks", rank=rank, world_size=RANKS, timeout=timedelta(minutes=2)
+        backend, f"file://{folder}/ranks", rank=rank, world_size=RANKS, timeout=timedelta(minutes=1)
     )
     mesh = init_device_mesh(kind, (RANKS,))
     failures = dict.fromkeys(CHECKS)

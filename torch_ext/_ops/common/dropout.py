@@ -8,6 +8,8 @@ import math
 import torch
 from torch import Tensor
 
+from torch_ext._ops.common.formula import is_exporting_to_onnx
+
 _ROUNDS = 7
 _MULTIPLIERS = (0xD2511F53, 0xCD9E8D57)
 _KEY_STEPS = (0x9E3779B9, 0xBB67AE85)
@@ -25,6 +27,8 @@ def dropout_formula(
     """
     if seeds is None:
         return x
+    if is_exporting_to_onnx():  # which has a dropout of its own, and none of our seeds
+        return torch.nn.functional.dropout(x, p)
     if rows is None:
         rows = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(x.shape[:-1])
     is_kept = _keep_mask(seeds[use], rows[..., None], x.shape[-1], p)

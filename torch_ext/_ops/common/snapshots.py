@@ -10,8 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_ext._ops.common.compiler import PLAIN_TYPES
-
 _SMALL = 2**14  # elements
 
 # By the storage of a large mask: the view and version that were last copied, and that copy.
@@ -23,9 +21,10 @@ def snapshot(ctx: Any, tensor: Tensor | None) -> Tensor | None:
     """What a Function's forward saves in place of `tensor`. A learned mask is saved as it is."""
     if tensor is None or tensor.requires_grad or torch.compiler.is_compiling():
         return tensor
-    if not ctx.next_functions:  # There will be no backward pass.
+    # A compiler chooses for itself what to save. A node without edges has no backward pass.
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or not ctx.next_functions:
         return tensor
-    if type(tensor) not in PLAIN_TYPES or tensor.numel() <= _SMALL:
+    if tensor.numel() <= _SMALL:
         return tensor.clone()
     shape, strides = tensor.shape, tensor.stride()
     span = 1 + sum((size - 1) * step for size, step in zip(shape, strides, strict=True))

@@ -17,6 +17,7 @@ from torch_ext._ops.common.arguments import (
 )
 from torch_ext._ops.common.autocast import autocast_type, cast
 from torch_ext._ops.common.errors import ArgumentTypeError, ShapeError
+from torch_ext._ops.common.formula import is_transformed
 from torch_ext._ops.lstm.autograd import LstmArguments, lstm_op
 from torch_ext._ops.lstm.compiled import run_compiled
 from torch_ext._ops.lstm.library import goes_to_library, run_in_library
@@ -181,13 +182,29 @@ def _run(
             output, h_n, c_n = run_in_library(arguments, p)
     else:
         if packed is not None:
-            padded, lengths = pad_packed_sequence(packed)
+            padded, lengths = _padded(packed)
             arguments = arguments._replace(input=padded, lengths=lengths)
         seeds = dropout_seeds(input, dropout, training, uses=arguments.num_layers - 1)
         output, h_n, c_n = lstm_op(arguments, dropout, seeds)
         if packed is not None:
-            output = pack_padded_sequence(output, lengths).data
+            output = _packed_rows(output, lengths)
     return output, (h_n, c_n.to((c_0 if hx is None else hx[1]).dtype))
+
+
+def _padded(packed: PackedSequence) -> tuple[Tensor, Tensor]:
+    """As `pad_packed_sequence`, which fails under `torch.func`."""
+    if not is_transformed():
+        return pad_packed_sequence(packed)
+    sizes = packed.batch_sizes[:, None]
+    items = torch.arange(int(sizes[0]), device="cpu")
+    rows = (sizes.cumsum(0) - sizes + items) * (items < sizes)  # The padding is never read.
+    return packed.data[rows], (items < sizes).sum(0)
+
+
+def _packed_rows(padded: Tensor, lengths: Tensor) -> Tensor:
+    if not is_transformed():
+        return pack_padded_sequence(padded, lengths).data
+    return padded[torch.arange(len(padded), device="cpu")[:, None] < lengths]
 
 
 def _zero_state(input: Tensor, weights: list[Tensor], slots: int, cell_type: torch.dtype) -> State:
