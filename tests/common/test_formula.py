@@ -228,6 +228,7 @@ def test_an_lstm_on_a_packed_sequence(transform):
     torch.testing.assert_close(transform(of_packed, (x,)), transform(of_padded, (x,)))
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias will produce NaNs")
 def test_a_lower_right_causal_mask():
     for queries, keys in ((5, 3), (3, 5)):
         q, k = normal(2, 2, queries, 4), normal(2, 2, keys, 4)

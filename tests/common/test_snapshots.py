@@ -10,6 +10,7 @@ from tests import cases
 from tests.cases import attention, each, softmax_dropout
 from tests.support.case import DROPOUT_SEED, is_gradient, on_cpu
 from tests.support.data import normal
+from tests.support.derivatives import of_variables
 from tests.support.observe import OpCalls
 from tests.support.tolerance import assert_identical
 from torch_ext import functional, use_kernels
@@ -49,6 +50,18 @@ def test_backward_has_the_values_that_forward_had(device, op):
     expected = gradients(case, device)
     assert_identical(gradients(case, device, before=torch.inference_mode()(torch.clone)), expected)
     assert_identical(gradients(case, device, after=torch.Tensor.zero_), expected)
+
+
+@each(cases.WITH_AUTOGRAD)
+def test_data_from_inference_mode_beside_inputs_that_learn(op):
+    function, (data, *others) = of_variables(op(torch.float32), "cpu")
+
+    def gradients_with(data):
+        loss = sum(output.sum() for output in function(data, *others))
+        return torch.autograd.grad(loss, others) if others else loss
+
+    expected = gradients_with(data.detach())
+    torch.testing.assert_close(gradients_with(torch.inference_mode()(torch.clone)(data)), expected)
 
 
 def test_a_float_padding_mask_on_its_way_to_pytorch(accelerator):

@@ -28,6 +28,17 @@ def test_a_stage_whose_last_weights_are_ours(op, last_op):
     torch.testing.assert_close([dx, *[weight.grad for weight in weights]], list(expected))
 
 
+def test_only_the_second_pass_adds_to_main_grad():
+    layer, x = nn.GroupedLinear(2, 4, 3), torch.ones(7, 4, requires_grad=True)
+    vars(layer.weight).update(main_grad=torch.zeros(2, 3, 4), grad_added_to_main_grad=False)
+    _, groups = stage_backward_input(
+        [layer(x, [2, 7])], [torch.ones(7, 3)], [x], layer.parameters()
+    )
+    assert not layer.weight.main_grad.any()
+    stage_backward_weight(layer.parameters(), groups)
+    assert layer.weight.main_grad.flatten(1).tolist() == [[2] * 12, [5] * 12]
+
+
 @pytest.mark.parametrize("is_finished", [False, True])
 def test_the_graph_lives_no_longer_than_the_schedule_holds_it(is_finished):
     norm, x = nn.RMSNorm(8), normal(3, 8).requires_grad_()

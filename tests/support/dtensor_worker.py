@@ -10,6 +10,7 @@ import traceback
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
 from torch import distributed
@@ -42,8 +43,9 @@ from tests.support.case import is_gradient
 from tests.support.data import normal
 from tests.support.errors import refused
 from tests.support.observe import OpCalls
-from torch_ext import functional, nn
+from torch_ext import functional, nn, use_kernels
 from torch_ext._ops.attention.library import pytorch_attention_is_wrapped
+from torch_ext._ops.common.backends import Gpu
 
 RANKS = 2
 WHOLE = Replicate()
@@ -204,6 +206,24 @@ def under_context_parallel_handlers(mesh):
     assert_close(*whole([out, functional.scaled_dot_product_attention(q, q, q)]))
 
 
+def the_default_backend_of_a_gpu(mesh):
+    """A shard goes to PyTorch where a whole tensor would, but not with dropout."""
+    q = shard(normal(2, 2, 5, 8), mesh, Shard(1))
+    attend = partial(functional.scaled_dot_product_attention, q, q, q, is_causal=True)
+    expected = attend()
+
+    def as_h100(op, device):
+        return None if device.type == "meta" else Gpu(90, 90, 132)
+
+    with use_kernels("auto"), mock.patch("torch_ext._ops.attention.function.gpu_of", as_h100):
+        with OpCalls("torch_ext") as plain:
+            out = attend()
+        with OpCalls("torch_ext") as dropping:
+            attend(dropout_p=0.5)
+    assert (len(plain.calls), len(dropping.calls), out.placements) == (0, 1, (Shard(1),))
+    assert_close(*whole([out, expected]))
+
+
 def drop_ins_by_batch(mesh):
     lengths = [2, 5, 4, 1]
     padding = shard(torch.arange(5) >= torch.tensor(lengths)[:, None], mesh, None)
@@ -342,6 +362,7 @@ CHECKS = {
     "compiled parallel layer": partial(tensor_and_sequence_parallel_layer, is_compiled=True),
     "two mesh dimensions": on_a_mesh_of_two_dimensions,
     "bad input": bad_input_is_judged_by_the_whole_shapes,
+    "default backend": the_default_backend_of_a_gpu,
     "drop-in modules": drop_ins_by_batch,
     "dropout in every mode": with_dropout_in_every_mode,
     "zero-bubble pipeline": zero_bubble_pipeline,

@@ -9,7 +9,13 @@ from torch import Tensor
 
 from torch_ext._ops.common.autocast import without_autocast
 from torch_ext._ops.common.compiler import PLAIN_TYPES, save_dropout_seeds
-from torch_ext._ops.common.formula import check_on_meta, is_transformed, needs_formula, tensors_in
+from torch_ext._ops.common.formula import (
+    check_on_meta,
+    is_transformed,
+    map_tensors,
+    needs_formula,
+    tensors_in,
+)
 from torch_ext._ops.common.sharding import Sharding, is_sharded, run_sharded
 from torch_ext._ops.common.split_backward import allow_split_backward
 
@@ -73,7 +79,16 @@ def define_op(
             or is_transformed()
             or torch._C._is_tracing()
         ) and (_ORDINARY_TYPES.issuperset(map(type, arguments)) or _are_plain(arguments))
-        return direct(*arguments) if is_ordinary else route(op, *arguments)
+        if not is_ordinary:
+            return route(op, *arguments)
+        try:
+            return direct(*arguments)
+        except RuntimeError as error:
+            # Autograd refuses to save an inference tensor, where PyTorch's ops often save only what
+            # they made of it. Looking for one beforehand would slow every call.
+            if "Inference tensors cannot be saved" not in str(error):
+                raise
+        return direct(*[map_tensors(_saveable, argument) for argument in arguments])
 
     return call
 
@@ -92,6 +107,10 @@ def define_function(
 
 def _are_plain(arguments: tuple[Any, ...]) -> bool:
     return _ORDINARY_TYPES.issuperset(map(type, tensors_in(arguments)))
+
+
+def _saveable(tensor: Tensor) -> Tensor:
+    return tensor.clone() if tensor.is_inference() else tensor
 
 
 def needs_grad(*tensors: Tensor | None) -> bool:

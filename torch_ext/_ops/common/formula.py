@@ -71,7 +71,7 @@ def backward_needs_formula(*grad_outputs: Tensor | None) -> bool:
 
 def gradients_need_formula(*grad_outputs: Tensor | None) -> bool:
     """`needs_formula` for a backward pass, whose gradients `is_grads_batched` may have batched."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         return False
     for grad in grad_outputs:
         if grad is None:
