@@ -9,10 +9,12 @@ from benchmarks.ops import (
     softmax_dropout,
     steps,
     swiglu,
+    varlen,
 )
 
 BENCHMARKS = {
     "attention": attention.BENCHMARK,
+    "varlen_attn": varlen.BENCHMARK,
     "attention_block": attention_block.BENCHMARK,
     "softmax_dropout": softmax_dropout.BENCHMARK,
     "lstm": lstm.BENCHMARK,

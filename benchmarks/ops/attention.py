@@ -23,11 +23,12 @@ class Shape(NamedTuple):
     batch: int
     heads: int
     length: int
-    # padding (at 70% fill), causal, dense (those two in one boolean mask), bias or none
+    # padding (at 70% fill), causal, dense (those two in one boolean mask), window, bias or none
     mask: str
     head_size: int = 64
     p: float = 0.1
     one_query: bool = False  # and no gradients, as in generation
+    window: int = 0  # with mask="window", the keys on each side of the diagonal
 
 
 def on_backend(backend: SDPBackend, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
@@ -39,6 +40,8 @@ def flex(shape: Shape, qkv: list[Tensor], padding: Tensor | None) -> Call:
     """Its block mask is made once, outside the time, as layers share one."""
 
     def is_visible(b: Tensor, h: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if shape.mask == "window":
+            return (query - key).abs() <= shape.window
         return query >= key if padding is None else ~padding[b, key]
 
     @functools.cache
@@ -53,7 +56,7 @@ def flex(shape: Shape, qkv: list[Tensor], padding: Tensor | None) -> Call:
 
 
 def build(shape: Shape, data: Data) -> Workload:
-    batch, heads, length, kind, head_size, p, one_query = shape
+    batch, heads, length, kind, head_size, p, one_query, window = shape
     queries, make = (1, data.randn) if one_query else (length, data.leaf)
     qkv = [make(batch, heads, rows, head_size) for rows in (queries, length, length)]
     causal = kind == "causal"
@@ -63,6 +66,10 @@ def build(shape: Shape, data: Data) -> Workload:
         mask, padding = (~padding)[:, None, None].expand(-1, 1, queries, -1).tril(), None
 
     attn_mask = mask if padding is None else ~padding[:, None, None]
+    window_size = (window, window) if kind == "window" else (-1, -1)
+    if kind == "window":  # PyTorch can be given one only as a mask.
+        attn_mask = torch.ones(length, length, dtype=torch.bool, device=data.device)
+        attn_mask = attn_mask.triu(-window).tril(window)
     eager = functools.partial(F.scaled_dot_product_attention, *qkv, attn_mask, p, causal)
     peers = {"eager": eager}
     if data.on_gpu:
@@ -76,7 +83,9 @@ def build(shape: Shape, data: Data) -> Workload:
         scores = int(attn_mask.expand(batch, 1, queries, length).sum())
     flops = 4 * heads * head_size * scores
     return Workload(
-        lambda: scaled_dot_product_attention(*qkv, mask, p, causal, key_padding_mask=padding),
+        lambda: scaled_dot_product_attention(
+            *qkv, mask, p, causal, key_padding_mask=padding, window_size=window_size
+        ),
         peers,
         [tensor for tensor in (*qkv, mask) if tensor is not None and tensor.requires_grad],
         flops=(flops, 3.5 * flops),  # as FlashAttention counts: backward has five products
@@ -97,6 +106,7 @@ BENCHMARK = Benchmark(
         Shape(4, 32, 2048, "dense", head_size=128, p=0.0),
         Shape(8, 32, 4096, "padding", head_size=128, p=0.0, one_query=True),
         Shape(8, 8, 1024, "dense", head_size=256, p=0.0),  # Gemma
+        Shape(4, 12, 8192, "window", p=0.0, window=64),  # ModernBERT
     ],
     cuda_float32=[Shape(32, 16, 512, "padding")],
     cpu=[
@@ -104,7 +114,8 @@ BENCHMARK = Benchmark(
         Shape(1, 4, 1024, "causal"),
         Shape(2, 4, 512, "bias"),
         Shape(1, 4, 1024, "causal", head_size=128, p=0.0),
+        Shape(1, 12, 2048, "window", p=0.0, window=64),
     ],
     tiny=[Shape(2, 2, 16, mask) for mask in ("padding", "causal", "dense", "bias")]
-    + [Shape(2, 2, 16, "padding", one_query=True)],
+    + [Shape(2, 2, 16, "padding", one_query=True), Shape(2, 2, 16, "window", window=3)],
 )

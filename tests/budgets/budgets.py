@@ -309,6 +309,25 @@ COUNTS += [
     attention_pass("a100", True, 64, 0.0, 29.2, 2, 1.45),
     attention_pass("a100", True, 64, 0.1, 41, 2, 1.6),
     attention_pass("a100", True, 128, 0.0, 54.4, 3.34, 2.8),
+    *(
+        Counts(
+            kernel=r"^attention_\w+mma",
+            work=attention.packed,
+            of={"backward": backward},
+            gpu=gpu,
+            instructions=instructions,
+            traffic=traffic,
+            other_traffic=other_traffic,
+            why="A packed sequence has the instructions and the traffic of a padded one, above. "
+            "Besides, each thread that needs a work tile's item reads it, from the cache.",
+        )
+        for gpu, backward, instructions, traffic, other_traffic in [
+            ("h100", False, 18.9, 2.5, 0.055),
+            ("h100", True, 29, 2, 1.45),
+            ("a100", False, 23.5, 2.5, 0.125),
+            ("a100", True, 41, 2, 1.76),
+        ]
+    ),
     Counts(
         kernel="^attention_backward",
         work=attention.learned_bias,
