@@ -2,8 +2,10 @@
 
 from functools import partial
 from itertools import product
+from types import SimpleNamespace
 
 import torch
+from triton.tools.ragged_tma import create_ragged_descriptor
 
 from tests.conformance import triton_kernels as kernels
 from tests.conformance.operands import exact_matrix
@@ -52,6 +54,25 @@ def attention(dtype):
     assert ((out.cpu() - weights @ v.double()).abs() <= bound).all()
 
 
+def ragged_rows(offset, length, row):
+    x = exact_matrix(2 * M, 64, torch.float16).view(M, 2, 64)
+    placed, out = x.to("sim").transpose(0, 1), torch.empty(64, 64, dtype=x.dtype, device="sim")
+    descriptor = create_ragged_descriptor(placed, (1, 64, 64), ragged_dim=1)
+    # No real tensor can have these sizes.
+    described = SimpleNamespace(
+        dtype=x.dtype,
+        itemsize=x.itemsize,
+        data_ptr=placed.data_ptr,
+        shape=descriptor.shape,
+        stride=lambda: descriptor.strides,
+        dim=lambda: len(descriptor.shape),
+    )
+    boxes = Boxes(described, descriptor.block_shape)
+    launch(kernels.ragged_rows, "h100", 1, boxes, out, offset, length, row, tile=64)
+    rows = x[offset : offset + length, 1][row : row + 64]
+    assert torch.equal(out.cpu(), torch.nn.functional.pad(rows, (0, 0, 0, 64 - len(rows))))
+
+
 def conversion(source, target):
     # From below the subnormals to near the top of fp8, where PyTorch would not saturate.
     x = torch.rand(4096, dtype=torch.float64).sub(0.5) * 2.0 ** torch.randint(-30, 10, (4096,))
@@ -87,6 +108,7 @@ CHECKS = [
     ),
     *(partial(functions, dtype) for dtype in (torch.float32, torch.float64)),
     *(partial(attention, dtype) for dtype in HALVES),
+    *(partial(ragged_rows, 7, 90, row) for row in (0, 64)),
     *(
         partial(conversion, source, target)
         for source, target in product(kernels.TYPE_NAMES, repeat=2)

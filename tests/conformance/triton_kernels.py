@@ -8,6 +8,7 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.language.extra.cuda import libdevice
+from triton.tools.ragged_tma import load_ragged
 
 from tests import simulator
 
@@ -70,6 +71,13 @@ def attention(q, k, v, out, keys, tile: tl.constexpr, width: tl.constexpr):
         highest, mass = higher, mass * decay + tl.sum(weights, 1, keep_dims=True)
     result = (total / mass).to(out.dtype).reshape(1, 1, tile, width)
     out.store([batch, head, first_query, 0], result)
+
+
+@triton.jit
+def ragged_rows(x, out, offset, length, row, tile: tl.constexpr):
+    """A tile of one sequence's second head, through a descriptor whose addresses wrap around."""
+    rows = load_ragged(x, offset, length, [1, row, 0], ragged_dim=1).reshape(tile, tile)
+    tl.store(out + tl.arange(0, tile)[:, None] * tile + tl.arange(0, tile)[None, :], rows)
 
 
 @triton.jit
