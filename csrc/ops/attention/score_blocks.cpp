@@ -15,8 +15,8 @@ constexpr int64_t kCoreBlockScores = 1 << 16, kDeviceBlockScores = 1 << 26;
 // A block with fewer rows would be bound by reading K and V.
 constexpr int64_t kMinBlockRows = 128;
 
-// In a window, each query of a head adds a key to the block. So a block takes few queries, of many
-// heads: a quarter of the window's width, but at least this many.
+// At a window's edge, each query of a head adds a key to the block. So a block takes few queries,
+// of many heads: a quarter of the window's width, but at least this many.
 constexpr int64_t kMinCoreWindowQueries = 64, kMinDeviceWindowQueries = 256;
 
 // A dimension of one element broadcasts, and stays as it is.
@@ -67,7 +67,7 @@ struct BlockShape {
     const int64_t all_heads = attention.query.size(1), group = all_heads / attention.key.size(1);
     const int64_t width = item.window.width(item.keys.length);
     queries = item.queries.length;
-    if (width < item.keys.length) {
+    if (item.window.is_bounded()) {
       const int64_t least = is_cpu ? kMinCoreWindowQueries : kMinDeviceWindowQueries;
       queries = std::min(queries, least * std::max<int64_t>(1, width / 4 / least));
     }
