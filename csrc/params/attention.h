@@ -75,6 +75,8 @@ struct alignas(8) ListedItem {
 
 // Cuts the queries, or the keys, of each batch item into parts. A work tile is one part of one
 // head. In a padded batch every item has max_parts. For a packed one a kernel writes the list.
+//
+// The host allocates for the smallest tiles, and a kernel's launcher cuts the list to its own.
 struct WorkList {
   int tile_rows = 0;
   int max_parts = 0;  // of one sequence
@@ -85,6 +87,27 @@ struct WorkList {
 
   TORCH_EXT_HOST_DEVICE int count_tiles(int rows) const {
     return (rows + tile_rows - 1) / tile_rows;
+  }
+
+  void cut_queries(const Sequences<int>& sequences, int tile) {
+    cut(sequences, sequences.query_rows, sequences.max_queries, tile, 0);
+  }
+  // With `splits`, a sequence has that many parts, and not one for each tile.
+  void cut_keys(const Sequences<int>& sequences, int tile, int splits) {
+    cut(sequences, sequences.key_rows, sequences.max_keys, tile, splits);
+  }
+
+ private:
+  void cut(const Sequences<int>& sequences, int rows, int longest, int tile, int splits) {
+    tile_rows = tile;
+    max_parts = splits > 0 ? splits : count_tiles(longest);
+    if (!sequences.is_packed()) {
+      capacity = sequences.count * max_parts;
+      return;
+    }
+    // Each sequence may end in a ragged tile, and so may the rows past the last offset.
+    const int64_t most = (rows + (sequences.count + int64_t{1}) * (tile - 1)) / tile;
+    capacity = most < rows ? static_cast<int>(most) : rows;
   }
 };
 

@@ -32,8 +32,8 @@ namespace torch_ext {
 
 enum class AttentionPass { Forward, Backward };
 
-// The host pads and allocates by these two, so they hold for the whole table.
-constexpr int kMaxTileKeys = 128, kBackwardTileQueries = 64;
+// The host pads and allocates by these three alone, so they hold for the whole table.
+constexpr int kMinTileRows = 64, kMaxTileKeys = 128, kBackwardTileQueries = 64;
 
 // The sizes of one kernel.
 struct TileConfig {
@@ -130,6 +130,7 @@ template <AttentionPass kPass, MatrixUnit kUnit, int kDim>
 class AttentionTiles {
   static constexpr TileConfig kConfig = tile_config(kPass, kUnit, kDim);
   static_assert(kMaxTileKeys % kConfig.keys == 0);
+  static_assert(kConfig.queries >= kMinTileRows && kConfig.keys >= kMinTileRows);
   static_assert(kPass == AttentionPass::Forward || kConfig.queries == kBackwardTileQueries);
 
  public:

@@ -139,11 +139,12 @@ __global__ __launch_bounds__(Storage<T, kHeadDim>::kThreads) void attention_back
 #endif
 }
 
-Status backward_with_mma(const AttentionBackward& params, Stream stream) {
+Status backward_with_mma(AttentionBackward params, Stream stream) {
   const AttentionProblem& problem = params.problem;
   return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
     using Tiles = TilesFor<kHeadDim>;
     using Shared = Storage<T, kHeadDim>;
+    TORCH_EXT_RETURN_IF_ERROR(prepare_backward(params, Tiles::kKeys, stream));
     const int ctas = params.key_parts.capacity * problem.key_heads;
     // A split takes its key tiles in successive launches, since the kernel has no registers left
     // for such a loop. Without splits there is one launch.

@@ -196,10 +196,11 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void attention_backward_wgm
 #endif
 }
 
-Status backward_with_wgmma(const AttentionBackward& params, Stream stream) {
+Status backward_with_wgmma(AttentionBackward params, Stream stream) {
   const AttentionProblem& problem = params.problem;
   return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
     using Tiles = TilesFor<kHeadDim>;
+    TORCH_EXT_RETURN_IF_ERROR(prepare_backward(params, Tiles::kKeys, stream));
     BackwardMaps maps;
     TORCH_EXT_RETURN_IF_ERROR(maps.encode<Tiles>(problem));
     TORCH_EXT_RETURN_IF_ERROR(encode_head_map(maps.grad_out, problem, params.grad_out,

@@ -153,9 +153,10 @@ __global__ __launch_bounds__(kSpecialisedThreads, 1) void attention_forward_wgmm
 #endif
 }
 
-Status forward_with_wgmma(const AttentionProblem& problem, Stream stream) {
+Status forward_with_wgmma(AttentionProblem problem, Stream stream) {
   return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
     using Tiles = TilesFor<kHeadDim>;
+    TORCH_EXT_RETURN_IF_ERROR(prepare_forward(problem, Tiles::kQueries, stream));
     OperandMaps maps;
     TORCH_EXT_RETURN_IF_ERROR(maps.encode<Tiles>(problem));
     return launch_specialised<Storage<T, kHeadDim>>(attention_forward_wgmma<T, kHeadDim>,

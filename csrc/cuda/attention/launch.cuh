@@ -7,10 +7,15 @@
 
 namespace torch_ext::cuda::attention {
 
-Status forward_with_mma(const AttentionProblem& problem, Stream stream);
-Status forward_with_wgmma(const AttentionProblem& problem, Stream stream);
-Status backward_with_mma(const AttentionBackward& params, Stream stream);
-Status backward_with_wgmma(const AttentionBackward& params, Stream stream);
+Status forward_with_mma(AttentionProblem problem, Stream stream);
+Status forward_with_wgmma(AttentionProblem problem, Stream stream);
+Status backward_with_mma(AttentionBackward params, Stream stream);
+Status backward_with_wgmma(AttentionBackward params, Stream stream);
+
+// Each of those starts with one of these, which cuts the work to its kernel's tiles and launches
+// all that comes before that kernel. So only its own file depends on a kernel's tile sizes.
+Status prepare_forward(AttentionProblem& problem, int tile_queries, Stream stream);
+Status prepare_backward(AttentionBackward& params, int tile_keys, Stream stream);
 
 // Checks a packed batch's offsets, writes its lists of work, and zeroes the TileScheduler's
 // counter.

@@ -161,31 +161,46 @@ Status prepare_pass(const AttentionProblem& problem, Stream stream, const WorkLi
   });
 }
 
+int count_query_tiles(const AttentionProblem& problem) {
+  return problem.query_tiles.capacity * problem.heads;
+}
+
 }  // namespace
+
+Status prepare_forward(AttentionProblem& problem, int tile_queries, Stream stream) {
+  problem.query_tiles.cut_queries(problem.sequences, tile_queries);
+  return prepare_pass(problem, stream);
+}
+
+Status prepare_backward(AttentionBackward& params, int tile_keys, Stream stream) {
+  const AttentionProblem& problem = params.problem;
+  params.key_parts.cut_keys(problem.sequences, tile_keys, params.splits);
+  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream, params.key_parts, params.splits));
+  return dispatch_tiles(problem, [&]<class T, int kHeadDim> {
+    attention_query_terms<T, kHeadDim>
+        <<<count_query_tiles(problem), kTermThreads, 0, stream>>>(params);
+    return cudaGetLastError();
+  });
+}
+
 }  // namespace attention
 
 template <>
 Status launch(const AttentionForward& params, Stream stream) {
   using namespace attention;
-  const AttentionProblem& problem = params.problem;
-  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream));
-  return (problem.unit == MatrixUnit::Wgmma ? forward_with_wgmma : forward_with_mma)(problem,
-                                                                                     stream);
+  const bool is_wgmma = params.problem.unit == MatrixUnit::Wgmma;
+  return (is_wgmma ? forward_with_wgmma : forward_with_mma)(params.problem, stream);
 }
 
 template <>
 Status launch(const AttentionBackward& params, Stream stream) {
   using namespace attention;
   const AttentionProblem& problem = params.problem;
-  const int tiles = problem.query_tiles.capacity * problem.heads;
-  TORCH_EXT_RETURN_IF_ERROR(prepare_pass(problem, stream, params.key_parts, params.splits));
-  return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
-    attention_query_terms<T, kHeadDim><<<tiles, kTermThreads, 0, stream>>>(params);
-    TORCH_EXT_RETURN_IF_ERROR(cudaGetLastError());
-    TORCH_EXT_RETURN_IF_ERROR((problem.unit == MatrixUnit::Wgmma
-                                   ? backward_with_wgmma
-                                   : backward_with_mma)(params, stream));
-    attention_grad_query<T, kHeadDim><<<tiles, kWarpgroup, 0, stream>>>(params);
+  const bool is_wgmma = problem.unit == MatrixUnit::Wgmma;
+  TORCH_EXT_RETURN_IF_ERROR((is_wgmma ? backward_with_wgmma : backward_with_mma)(params, stream));
+  return dispatch_tiles(problem, [&]<class T, int kHeadDim> {
+    attention_grad_query<T, kHeadDim>
+        <<<count_query_tiles(problem), kWarpgroup, 0, stream>>>(params);
     return cudaGetLastError();
   });
 }

@@ -30,16 +30,10 @@ Tensor without_repeats(Tensor tensor) {
   return tensor;
 }
 
-// The most tiles that a packed batch's rows can take. Each sequence may end in a ragged one, and so
-// may the rows past the last offset.
-int64_t most_packed_tiles(int64_t sequences, int64_t rows, int64_t tile_rows) {
-  return std::min(rows, (rows + (sequences + 1) * (tile_rows - 1)) / tile_rows);
-}
-
 // Builds the AttentionProblem of one pass, and owns the masks and scratch memory that it points to.
 class Pass {
  public:
-  Pass(Call& call, const Attention& attention, AttentionPass pass) : call_(call) {
+  Pass(Call& call, const Attention& attention) : call_(call) {
     const Softmax& softmax = attention.softmax;
     const auto size = [](const Tensor& tensor, int dim) {
       return static_cast<int>(tensor.size(dim));
@@ -58,8 +52,9 @@ class Pass {
                .dropout = softmax.dropout.describe(call),
                .modifiers = softmax.modifiers.without_masks<decltype(problem.modifiers)>()};
     const Sequences<int>& sequences = problem.sequences;
-    tiles = tile_config(pass, problem.unit, problem.tile_head_dim());
-    problem.query_tiles = work_list(sequences.query_rows, sequences.max_queries, tiles.queries);
+    static_assert(kBackwardTileQueries == kMinTileRows, "backward keeps this cut");
+    problem.query_tiles.cut_queries(sequences, kMinTileRows);
+    allocate(problem.query_tiles);
     AttentionMasks& masks = problem.modifiers.masks;
     for (const Mask& mask : softmax.modifiers.masks) add_mask(masks, mask);
     for (BlockMask* block_mask : {&masks.key_block_mask, &masks.full_block_mask}) {
@@ -83,23 +78,13 @@ class Pass {
     return static_cast<Element*>(keep(call_.empty({bytes}, at::kByte)).mutable_data_ptr());
   }
 
-  // Cuts `rows`, of sequences up to `longest`, into tiles. With `splits`, those are the parts.
-  WorkList work_list(int rows, int longest, int tile_rows, int splits = 0) {
-    const Sequences<int>& sequences = problem.sequences;
-    WorkList list{.tile_rows = tile_rows};
-    list.max_parts = splits > 0 ? splits : list.count_tiles(longest);
-    if (!sequences.is_packed()) {
-      list.capacity = sequences.count * list.max_parts;
-      return list;
-    }
-    list.capacity = static_cast<int>(most_packed_tiles(sequences.count, rows, tile_rows));
+  void allocate(WorkList& list) {
+    if (!problem.sequences.is_packed()) return;
     list.items = scratch<ListedItem>(list.capacity);
     list.size = scratch<uint32_t>(1);
-    return list;
   }
 
   AttentionProblem problem;
-  TileConfig tiles;
 
  private:
   Tensor keep(Tensor tensor) { return kept_.emplace_back(std::move(tensor)); }
@@ -197,7 +182,7 @@ const char* fused_unsupported_reason(const Call& call, const Attention& attentio
 }
 
 void attend_fused(Call& call, const Attention& attention) {
-  Pass pass(call, attention, AttentionPass::Forward);
+  Pass pass(call, attention);
   pass.problem.out = describe(attention.out);
   if (attention.remainder.defined())
     pass.problem.remainder = attention.remainder.mutable_data_ptr<uint8_t>();
@@ -207,7 +192,7 @@ void attend_fused(Call& call, const Attention& attention) {
 
 void attend_fused_backward(Call& call, const Attention& attention, const Tensor& grad_out,
                            const AttentionGradients& gradients) {
-  Pass pass(call, attention, AttentionPass::Backward);
+  Pass pass(call, attention);
   AttentionProblem& problem = pass.problem;
   const Sequences<int>& sequences = problem.sequences;
   problem.out = pass.read(attention.out);
@@ -229,8 +214,8 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
         ceil_div(problem.multiprocessors, std::max(1, sequences.count) * problem.key_heads);
     params.splits = std::min({to_fill_gpu, kMaxSplits, ceil_div(sequences.max_keys, kMaxTileKeys)});
   }
-  params.key_parts =
-      pass.work_list(sequences.key_rows, sequences.max_keys, pass.tiles.keys, params.splits);
+  params.key_parts.cut_keys(sequences, kMinTileRows, params.splits);
+  pass.allocate(params.key_parts);
   const int64_t tiles = int64_t{problem.query_tiles.capacity} * problem.heads;
   params.terms = pass.scratch<QueryTerms>(tiles);
   params.grad_query_accum = pass.scratch<float>(params.partials() * tiles * kBackwardTileQueries *
