@@ -118,7 +118,8 @@ def test_each_gpu_uses_its_own_matrix_instructions(simulator, matrix_unit):
         assert name in launch.name
         assert any(opcode.startswith(matrix_unit) for opcode in launch.instructions)
     assert run.host_syncs == 0
-    assert all("rand" in call for call in run.aten_calls)
+    # Besides the seed, ATen makes only the snapshot of the mask that backward reads.
+    assert [call for call in run.aten_calls if "rand" not in call] == ["aten::copy_"]
 
 
 @each_tile_size

@@ -152,7 +152,8 @@ def test_eval_mode_is_plain_softmax(device):
 
 def test_broadcast_mask_is_read_in_place(simulator):
     run = recorded(simulator, functional_call(torch.float16, mask="padding"), layouts.sliced)
-    assert (len(run.kernels), list(run.aten_calls)) == (2, [])
+    # The one copy is the snapshot of the mask that backward reads.
+    assert (len(run.kernels), list(run.aten_calls)) == (2, ["aten::copy_"])
 
 
 @each_float_type
