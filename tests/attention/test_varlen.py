@@ -48,6 +48,7 @@ def test_random_batches_on_the_cpu(seed):
     random_case(seed, [torch.float16, torch.bfloat16, torch.float32, torch.float64]).check("cpu")
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("seed", range(8))
 def test_random_batches_on_tensor_cores(check_fused, seed):
     check_fused(random_case(seed, [torch.float16, torch.bfloat16]))

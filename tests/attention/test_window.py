@@ -54,6 +54,7 @@ def test_random_windows_on_the_cpu(seed):
     random_case(seed, [torch.bfloat16, torch.float32, torch.float64], 400).check("cpu")
 
 
+@pytest.mark.sanitizer
 @pytest.mark.parametrize("seed", range(6))
 def test_random_windows_on_tensor_cores(check_fused, seed):
     check_fused(random_case(seed, [torch.float16, torch.bfloat16], 280))
