@@ -16,6 +16,14 @@ from torch_ext._ops.common.autograd import register_composite
 from torch_ext._ops.grouped import function as grouped
 from torch_ext._ops.lstm import function as lstm
 
+# A patched transformers model once held these names in its config, in place of the stock ones.
+FORMER_ATTENTION_NAMES = {
+    "torch_ext_sdpa": "sdpa",
+    "torch_ext_compact_sdpa": "sdpa",
+    "torch_ext_eager": "eager",
+}
+FORMER_EXPERTS_NAMES = {"torch_ext": "auto"}
+
 sys.modules.update(
     {
         "torch_ext.functional._attention": attention,

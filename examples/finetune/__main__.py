@@ -1,4 +1,4 @@
-"""Fine-tunes a sentence encoder on padded text, with and without `torch_ext.patch`.
+"""Fine-tunes a sentence encoder on padded text, with and without `patch(model, unpad=True)`.
 
 The encoder learns to match the first half of a passage with its second half. The default model is
 downloaded once (90 MB).
@@ -60,7 +60,7 @@ def main(arguments: list[str] | None = None) -> None:
     from examples.finetune import simulated, training
 
     patched = copy.deepcopy(stock)
-    report = torch_ext.patch(patched)
+    report = torch_ext.patch(patched, unpad=True)
     print(report)
     if not report.patched:
         sys.exit("Nothing was patched, so there is nothing to compare.")

@@ -88,6 +88,8 @@ def train(
         show(label, (f"{t.losses[-1]:10.4f}{t.milliseconds[-1]:10.1f}" for t in trainers))
     show("held-out loss after", (f"{trainer.evaluate(held_out):.4f}" for trainer in trainers))
     show("median step time, ms", (f"{statistics.median(t.milliseconds):.1f}" for t in trainers))
+    stock_time, patched_time = (sum(trainer.milliseconds) for trainer in trainers)
+    print(f"\nOver all steps, the patched model was {stock_time / patched_time:.2f} times as fast.")
 
     # Last, because a profiler that has once run can slow a GPU's launches.
     for trainer in trainers:

@@ -54,7 +54,16 @@ RAW_PAIRS = [*SIGNATURES, "mask_softmax_dropout", "additive_mask_softmax_dropout
 RAW_PAIRS += ["lstm", "rms_norm", "swiglu"]
 RAW = [f"{name}_{direction}" for name in RAW_PAIRS for direction in ("forward", "backward")]
 RAW += ["npu_rms_norm_backward_quant", "npu_groupmatmul_add_fp32"]
-TOP_LEVEL = ["functional", "nn", "raw", "integrations", "patch", "use_kernels", "hifloat8"]
+TOP_LEVEL = [
+    "functional",
+    "nn",
+    "raw",
+    "integrations",
+    "patch",
+    "unpatch",
+    "use_kernels",
+    "hifloat8",
+]
 
 
 def parameters_of(function):

@@ -70,7 +70,9 @@ def kernels(printed):
 
 def test_both_models_learn_alike_from_padded_batches(finetune, on_cpu):
     printed = finetune("--steps", "8", "--batch", "100", "--no-dropout")
-    assert "2 patched, 0 skipped" in printed
+    assert "6 patched, 0 skipped" in printed
+    assert "unpadded the model itself" in printed
+    assert re.search(r"the patched model was \d+\.\d\d times as fast", printed)
     steps = re.findall(r"^ +\d/8 +\d+ +(\d+)% +(\S+) +\S+ +(\S+) +\S+$", printed, re.M)
     assert len(steps) == 8
     for padding, stock, patched in steps:

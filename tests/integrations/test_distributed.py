@@ -1,17 +1,14 @@
-"""DDP and FSDP2 under torchrun, in two real processes, against one process."""
+"""Patched models, sharded under torchrun, in two real processes, against one process."""
 
-import pytest
 import torch
 
 from tests.support import distributed_worker as worker
 from tests.support.observe import run_two_ranks
+from tests.support.ranks import assert_checks_pass, skip_without_two
 
 
 def test_two_ranks_end_where_one_process_does(device, tmp_path):
-    if device == "sim":
-        pytest.skip("the simulator has no collectives")
-    if device == "cuda" and torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
+    skip_without_two(device)
     run = run_two_ranks(worker, tmp_path, device)
     assert run.returncode == 0, run.stderr
 
@@ -22,3 +19,9 @@ def test_two_ranks_end_where_one_process_does(device, tmp_path):
         results = torch.load(tmp_path / f"{rank}.pt", map_location="cpu")
         expected = dict.fromkeys(["ddp", "patched first", "sharded first"], alone.state_dict())
         torch.testing.assert_close(results, expected)
+
+
+def test_each_way_of_sharding_gives_the_stock_models_results(device, tmp_path):
+    from tests.support import sharding_worker  # It needs transformers.
+
+    assert_checks_pass(sharding_worker, device, tmp_path)

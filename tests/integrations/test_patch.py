@@ -6,22 +6,29 @@ import pickle
 
 import pytest
 import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.nn.utils import parametrizations, parametrize
 
 import torch_ext
 from tests.support.data import normal
 from tests.support.errors import refused
 from tests.support.models import gradients, loss_curve, moved, ops_by_module, with_patched_copy
+from tests.support.observe import OpCalls
 from tests.support.tolerance import assert_identical, same_bits
 
 pytestmark = pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
 
 TOKENS, WIDTH = 11, 16
-ATTENTION = ["encoder.layers.0.self_attn", "encoder.layers.1.self_attn"]
-ATTENTION += ["decoder.layers.0.self_attn", "decoder.layers.0.multihead_attn"]
+LAYER, ATTENTION = {"residual_norm_forward"}, {"multihead_attention_forward"}
 OPS = {
     "lstm": {"lstm_forward"},
-    **{f"transformer.{name}": {"multihead_attention_forward"} for name in ATTENTION},
+    "transformer.encoder.layers.0": LAYER,
+    "transformer.encoder.layers.0.self_attn": ATTENTION,
+    "transformer.encoder.layers.1": LAYER,
+    "transformer.encoder.layers.1.self_attn": ATTENTION,
+    "transformer.decoder.layers.0": LAYER,
+    "transformer.decoder.layers.0.self_attn": ATTENTION,
+    "transformer.decoder.layers.0.multihead_attn": ATTENTION,
     "norm": {"rms_norm_forward"},
 }
 
@@ -92,6 +99,15 @@ def test_inference_with_the_encoders_own_fast_path(hooked):
     if hooked:  # Then the encoder's nested tensors reach the attention module.
         patched.transformer.encoder.layers[0].linear1.register_forward_hook(lambda *_: None)
     torch.testing.assert_close(patched(*batch()), plain(*batch()))
+
+
+def test_a_patched_model_compiles_with_our_ops():
+    plain, patched, _ = with_patched_copy(Translator())
+    backend = AotEagerAndRecordGraphs()
+    # torch.nn.Transformer reads a causal mask on the host, so its graph breaks with or without us.
+    torch.testing.assert_close(torch.compile(patched, backend=backend)(*batch()), plain(*batch()))
+    code = "".join(graph.code for graph in backend.fw_graphs)
+    assert [op for ops in OPS.values() for op in ops if f"torch_ext.{op}" not in code] == []
 
 
 def test_the_loss_curve_stays():
@@ -167,8 +183,71 @@ def test_a_parametrisation_goes_on_and_can_be_removed():
     assert not isinstance(plain, torch_ext.nn.LSTM)  # A deep copy shares its class.
     x = normal(3, 2, 4)
     torch.testing.assert_close(*(gradients(m, m(x)[0].sum()) for m in (patched, plain)))
-    assert type(parametrize.remove_parametrizations(patched, "weight_hh_l0")) is torch_ext.nn.LSTM
+    unpatched = copy.deepcopy(patched)
+    torch_ext.unpatch(unpatched)
+    assert same_bits(unpatched(x)[0], plain(x)[0])
+    assert type(parametrize.remove_parametrizations(unpatched, "weight_hh_l0")) is torch.nn.LSTM
+    assert isinstance(
+        parametrize.remove_parametrizations(patched, "weight_hh_l0"), torch_ext.nn.LSTM
+    )
     torch.testing.assert_close(patched(x), plain(x))
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+@pytest.mark.parametrize("norm", [torch.nn.LayerNorm, torch.nn.RMSNorm, torch.nn.Identity])
+def test_a_layers_residual_norms_are_fused_where_they_can_be(device, norm, norm_first):
+    layer = torch.nn.TransformerDecoderLayer(WIDTH, 2, 32, 0.0, norm_first=norm_first)
+    layer.norm1, layer.norm2, layer.norm3 = norm(WIDTH), norm(WIDTH), norm(WIDTH)
+    for parameter in layer.double().parameters():
+        parameter.detach().normal_(std=0.3)
+    plain, patched, _ = with_patched_copy(layer)
+    inputs = [normal(length, 3, WIDTH, dtype=torch.float64) for length in (4, 6)]
+    with OpCalls("torch_ext") as seen:
+        found = patched.to(device)(*(each.to(device) for each in inputs)).sin().sum()
+    fused = [op for op, _, _ in seen.calls if op.__name__.startswith("residual_norm")]
+    assert len(fused) == (0 if norm is torch.nn.Identity else 3 - norm_first)
+    expected = plain(*inputs).sin().sum()
+    torch.testing.assert_close(found.cpu(), expected)
+    torch.testing.assert_close(gradients(patched, found), gradients(plain, expected))
+
+
+def test_a_fused_dropout_follows_its_modules_rate_and_mode():
+    layer = torch.nn.TransformerEncoderLayer(WIDTH, 2, 32, 0.0)
+    plain, patched, _ = with_patched_copy(layer)
+    x = normal(4, 3, WIDTH)
+    for model in (plain, patched):
+        model.dropout1.p = model.dropout2.p = 1.0
+        model.dropout2.eval()
+    torch.testing.assert_close(patched(x), plain(x))
+
+
+def test_a_patched_lstm_takes_lengths():
+    plain, patched, _ = with_patched_copy(torch.nn.LSTM(4, 4))
+    x = normal(5, 2, 4)
+    torch.testing.assert_close(patched(x, lengths=[5, 3])[1][0][:, 1], plain(x[:3, 1])[1][0])
+
+
+def test_unpatch_restores_what_patch_changed_and_nothing_else():
+    model = torch.nn.ModuleList([Translator(), NamedLstm(), torch_ext.nn.RMSNorm(4)])
+    plain, patched, _ = with_patched_copy(model, unpad=True)
+    held = patched[0].norm.forward  # As a wrapper would.
+    assert torch_ext.unpatch(patched) is None
+    assert [id(type(m)) for m in patched.modules()] == [id(type(m)) for m in plain.modules()]
+    assert b"torch_ext" not in pickle.dumps(patched[:2])
+    assert same_bits(patched[0](*batch()), plain[0](*batch()))
+    x = normal(3, WIDTH)
+    assert same_bits(held(x), plain[0].norm(x))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_torchscript_asks_for_unpatch():
+    model = torch.nn.Sequential(torch.nn.RMSNorm(4))
+    torch_ext.patch(model)
+    with pytest.raises(RuntimeError, match=r"torch_ext\.unpatch"):
+        torch.jit.script(model)
+    torch_ext.unpatch(model)
+    x = normal(3, 4)
+    torch.testing.assert_close(torch.jit.script(model)(x), model(x))
 
 
 def test_each_skip_has_its_reason_and_the_report_prints_them():
@@ -205,6 +284,51 @@ def test_each_skip_has_its_reason_and_the_report_prints_them():
     assert {name: type(module) for name, module in model.items()} == classes
 
 
+def test_the_report_says_why_nothing_was_patched():
+    class Attention(torch.nn.Module):
+        pass
+
+    class AttentionWithAttention(torch.nn.Sequential):
+        pass
+
+    assert "no module that we have an operator for" in str(torch_ext.patch(torch.nn.Linear(2, 2)))
+    report = torch_ext.patch(AttentionWithAttention(Attention()))
+    assert report.skipped == {"0": f"{__name__}.Attention has code of its own"}
+    report = torch_ext.patch(torch.nn.Linear(2, 2), unpad=True)
+    assert report.skipped == {"": "it stays padded, as it holds no model that unpad knows"}
+
+
+def test_the_report_says_when_the_cpu_will_only_call_pytorch():
+    with torch_ext.use_kernels("auto"):
+        report = torch_ext.patch(Translator())
+    assert list(report.fallbacks) == ["lstm"]
+    assert "patched lstm, but without lengths or a PackedSequence, it will only call" in str(report)
+    assert torch_ext.patch(Translator()).fallbacks == {}
+
+
+@pytest.mark.parametrize(
+    ("module", "dtype", "reason"),
+    [
+        (lambda: torch.nn.MultiheadAttention(64, 2), torch.float16, None),
+        (
+            lambda: torch.nn.MultiheadAttention(64, 2),
+            torch.float32,
+            "outside autocast it will only",
+        ),
+        (lambda: torch.nn.MultiheadAttention(256, 1), torch.float16, "it will only call PyTorch"),
+        (lambda: torch.nn.LSTM(8, 32), torch.float16, "without lengths or a PackedSequence"),
+        (lambda: torch.nn.LSTM(8, 256, proj_size=8), torch.float16, "it will only call cuDNN"),
+    ],
+)
+def test_the_report_says_when_a_gpu_will_only_call_pytorch(
+    tensor_core_device, module, dtype, reason
+):
+    with torch_ext.use_kernels("auto"):
+        report = torch_ext.patch(module().to(tensor_core_device, dtype))
+    assert report.patched == [""]
+    assert report.fallbacks[""].startswith(reason) if reason else report.fallbacks == {}
+
+
 def test_a_model_on_meta_can_be_patched_before_it_has_weights():
     with torch.device("meta"):
         model = Translator()
@@ -214,6 +338,7 @@ def test_a_model_on_meta_can_be_patched_before_it_has_weights():
     torch.testing.assert_close(model(*batch()), plain(*batch()))
 
 
-def test_what_is_no_module_is_refused():
+@pytest.mark.parametrize("function", [torch_ext.patch, torch_ext.unpatch])
+def test_what_is_no_module_is_refused(function):
     with refused("model", "Module", "OrderedDict"):
-        torch_ext.patch(Translator().state_dict())
+        function(Translator().state_dict())

@@ -1,86 +1,32 @@
 """torch_ext.patch on small random models of Hugging Face transformers."""
 
 import copy
+import pickle
 import re
 
 import pytest
 import torch
+from torch._dynamo.testing import AotEagerAndRecordGraphs
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_ext
 from tests.cases.softmax_dropout import FirstSoftmaxTerm
-from tests.support.models import gradients, loss_curve, moved, ops_by_module, with_patched_copy
+from tests.support.language_models import (
+    LENGTH,
+    TOKENS,
+    assert_same_results,
+    batch,
+    build,
+    results,
+    transformers,
+)
+from tests.support.models import gradients, loss_curve, ops_by_module, with_patched_copy
 from tests.support.observe import OpCalls, run_python
-from tests.support.tolerance import assert_within_tolerance
+from tests.support.tolerance import assert_identical, assert_within_tolerance
 
-transformers = pytest.importorskip("transformers", minversion="5.27")
-
-TOKENS, LENGTH = 31, 9
-COMMON = {
-    "vocab_size": TOKENS,
-    "hidden_size": 32,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "max_position_embeddings": 32,
-    "initializer_range": 0.2,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-DECODER = {"intermediate_size": 24, "num_key_value_heads": 2, "head_dim": 8}
-EXPERTS = {"num_experts_per_tok": 2}
-FAMILIES = {
-    "bert": {"intermediate_size": 24, "hidden_dropout_prob": 0, "attention_probs_dropout_prob": 0},
-    "gpt2": {"attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0},
-    "qwen3_moe": DECODER
-    | EXPERTS
-    | {"num_experts": 4, "moe_intermediate_size": 16, "mlp_only_layers": [0]},
-    "mixtral": DECODER | EXPERTS | {"num_local_experts": 4},
-    "gpt_oss": DECODER | EXPERTS | {"num_local_experts": 4},
-    "bloom": {},
-    "deepseek_v32": {"intermediate_size": 24, "num_key_value_heads": 4, "index_topk": 4}
-    | {"kv_lora_rank": 8, "q_lora_rank": 8, "index_n_heads": 2},
-}
 DECODERS = ["gpt2", "llama", "qwen3_moe"]
 each_model = pytest.mark.parametrize("family", ["bert", *DECODERS])
 each_decoder = pytest.mark.parametrize("family", DECODERS)
-
-
-def build(family, attention=None, **options):
-    config = transformers.AutoConfig.for_model(
-        family, **COMMON | FAMILIES.get(family, DECODER) | options
-    )
-    auto = transformers.AutoModelForCausalLM
-    auto = transformers.AutoModelForMaskedLM if family == "bert" else auto
-    model = auto.from_config(config, attn_implementation=attention)
-    for name, parameter in model.named_parameters():
-        if "norm" in name.lower() or "bias" in name:  # These start out constant.
-            parameter.detach().add_(0.2 * torch.randn_like(parameter))
-    return model
-
-
-def batch(layout="right", seed=0):
-    tokens = torch.randint(2, TOKENS, (3, LENGTH), generator=torch.Generator().manual_seed(seed))
-    inputs = {"input_ids": tokens, "labels": tokens, "use_cache": False}
-    visible = (torch.arange(LENGTH) < torch.tensor([[LENGTH], [4], [7]])).long()
-    if layout == "packed":
-        documents = [(3, 6), (9,), (2, 2, 5)]
-        positions = [[i for length in row for i in range(length)] for row in documents]
-        return inputs | {"position_ids": torch.tensor(positions)}
-    masks = {"right": visible, "left": visible.flip(1), "whole": torch.ones_like(visible)}
-    return inputs | {"attention_mask": masks.get(layout)}
-
-
-def results(model, inputs, device="cpu"):
-    placed = {k: v.to(device) if isinstance(v, torch.Tensor) else v for k, v in inputs.items()}
-    output = moved(model, device)(**placed)
-    return {"logits": output.logits.detach().cpu()} | gradients(model, output.loss)
-
-
-def assert_same_results(plain, patched, inputs, device="cpu"):
-    """Padded positions too. Both are in fp32, in which transformers does part of the work."""
-    expected = results(plain, inputs)
-    torch.testing.assert_close(results(patched, inputs, device), expected, rtol=1e-4, atol=1e-5)
 
 
 @each_model
@@ -96,6 +42,7 @@ def test_every_module_of_ours_is_reported_and_runs_our_op(family):
     ops = {
         "BertSelfAttention|GPT2Attention|(Llama|Qwen3Moe)Attention": {"attention_forward"},
         ".*RMSNorm": {"rms_norm_forward"},
+        "Bert(Self)?Output": {"residual_norm_forward"},
         "(Llama|Qwen3Moe)MLP": {"swiglu_forward"},
         ".*Experts": {"grouped_matmul_forward", "swiglu_packed_forward"},
     }
@@ -105,7 +52,7 @@ def test_every_module_of_ours_is_reported_and_runs_our_op(family):
         for pattern, calls in ops.items()
         if re.fullmatch(pattern, type(module).__name__)
     }
-    assert len(expected) == {"bert": 2, "gpt2": 2, "llama": 9, "qwen3_moe": 13}[family]
+    assert len(expected) == {"bert": 6, "gpt2": 2, "llama": 9, "qwen3_moe": 13}[family]
     assert (report.patched, report.skipped) == (list(expected), {})
     assert ops_by_module(patched, lambda: patched(**batch())) == expected
     assert ops_by_module(plain, lambda: plain(**batch())) == {}
@@ -294,11 +241,21 @@ def test_every_module_keeps_its_output_type(family, mode):
     torch.testing.assert_close(loss, expected_loss, rtol=2**-8, atol=0)
 
 
-@pytest.mark.parametrize("part", ["", "model.layers.1"], ids=["whole", "one layer"])
-def test_a_patched_model_compiles(part):
-    plain, patched, _ = with_patched_copy(build("qwen3_moe"))
-    patched.get_submodule(part).compile(backend="aot_eager", fullgraph=True)
+@pytest.mark.parametrize(
+    ("family", "attention", "part", "ops"),
+    [
+        ("qwen3_moe", "sdpa", "", "attention rms_norm swiglu grouped_matmul"),
+        ("qwen3_moe", "sdpa", "model.layers.1", "attention rms_norm grouped_matmul"),
+        ("bert", "eager", "", "softmax_dropout residual_norm"),
+    ],
+)
+def test_a_patched_model_compiles_with_our_ops(family, attention, part, ops):
+    plain, patched, _ = with_patched_copy(build(family, attention))
+    backend = AotEagerAndRecordGraphs()
+    patched.get_submodule(part).compile(backend=backend, fullgraph=True)
     assert_same_results(plain, patched, batch("left"))
+    (graph,) = backend.fw_graphs
+    assert [op for op in ops.split() if f"torch_ext.{op}_forward" not in graph.code] == []
 
 
 def test_checkpoints_load_without_us_and_a_pickle_loads_in_a_new_process(tmp_path):
@@ -327,8 +284,17 @@ def test_checkpoints_load_without_us_and_a_pickle_loads_in_a_new_process(tmp_pat
         ("gemma", {}, ["its activation is GELUTanh, not SiLU"]),
         ("gemma2", {"hidden_activation": "silu", "attention": "eager"}, ["it caps its scores"]),
         ("gpt_oss", {}, ["it has attention sinks"]),
-        ("deepseek_v32", {}, ['its model has code that runs only under the name "sdpa"']),
-        ("bloom", {}, ["it does not go through transformers' attention registry"]),
+        ("deepseek_v32", {}, []),
+        (
+            "bloom",
+            {},
+            ["transformers.models.bloom.modeling_bloom.BloomAttention has code of its own"],
+        ),
+        (
+            "gptj",
+            {"attention": "eager"},
+            ['its "eager" attention has a formula that we do not know'],
+        ),
         (
             "gpt2",
             {"attention": "eager", "reorder_and_upcast_attn": True},
@@ -388,19 +354,72 @@ def test_what_would_change_a_result_is_skipped():
     assert_same_results(plain, patched, batch())
 
 
-def test_a_part_of_a_model_cannot_switch_the_shared_config():
-    model = build("qwen3_moe")
-    report = torch_ext.patch(model.model.layers[1])
-    assert list(report.skipped) == ["self_attn", "mlp.experts"]
-    assert all("patch the whole model" in reason for reason in report.skipped.values())
-    assert model.config._attn_implementation == "sdpa"
+def test_a_part_of_a_model_is_patched_alone():
+    plain = build("qwen3_moe")
+    patched = copy.deepcopy(plain)
+    report = torch_ext.patch(patched.model.layers[1])
+    assert report.skipped == {}
+    calls = ops_by_module(patched, lambda: patched(**batch()))
+    assert sorted(calls) == sorted(f"model.layers.1.{name}" for name in report.patched)
+    assert_same_results(plain, patched, batch("left"))
 
 
-def test_transformers_can_switch_attention_back():
-    plain, patched, _ = with_patched_copy(build("gpt2"))
-    patched.set_attn_implementation("sdpa")
-    assert ops_by_module(patched, lambda: patched(**batch())) == {}
-    assert_same_results(plain, patched, batch())
+def test_the_config_keeps_its_names_and_transformers_can_still_change_them():
+    plain, patched, _ = with_patched_copy(build("qwen3_moe"))
+    assert vars(patched.config) == vars(plain.config)
+    for model in (plain, patched):
+        model.set_attn_implementation("eager")
+        model.set_experts_implementation("eager")
+    calls = ops_by_module(patched, lambda: patched(**batch()))
+    assert calls["model.layers.1.self_attn"] == {"softmax_dropout_forward"}
+    assert "grouped_matmul_forward" in calls["model.layers.1.mlp.experts"]
+    assert_same_results(plain, patched, batch("left"))
+
+
+def test_a_model_keeps_a_precision_of_its_own():
+    model = build("gptj", "eager").half()
+    model.transformer.h[0].ln_1.weight.detach().fill_(600)
+    plain, patched, _ = with_patched_copy(model)
+    assert plain(**batch()).logits.isfinite().all()
+    torch.testing.assert_close(patched(**batch()).logits, plain(**batch()).logits)
+
+
+def test_a_formula_that_transformers_has_changed_is_skipped(monkeypatch):
+    source = transformers.models.llama.modeling_llama
+    eager = source.eager_attention_forward
+    monkeypatch.setattr(source.LlamaRMSNorm, "forward", lambda self, x: self.weight * x.tanh())
+    monkeypatch.setattr(source.LlamaMLP, "forward", lambda self, x: self.down_proj(self.up_proj(x)))
+    monkeypatch.setattr(
+        source, "eager_attention_forward", lambda m, q, *rest, **by: eager(m, 2 * q, *rest, **by)
+    )
+    plain, patched, report = with_patched_copy(build("llama", "eager"))
+    assert (len(report.patched), len(report.skipped)) == (0, 9)
+    assert_same_results(plain, patched, batch("left"))
+
+
+def test_a_model_that_no_longer_passes_its_keywords_down_keeps_its_masks(monkeypatch):
+    model = transformers.models.llama.modeling_llama.LlamaModel
+    forward = model.forward
+
+    def drops_keywords(self, input_ids=None, attention_mask=None, inputs_embeds=None, **ignored):
+        return forward(self, input_ids, attention_mask, inputs_embeds=inputs_embeds)
+
+    monkeypatch.setattr(model, "forward", drops_keywords)
+    plain, patched, report = with_patched_copy(build("llama"), unpad=True)
+    assert report.unpadded == []
+    assert "transformers has changed LlamaModel" in report.skipped["model"]
+    assert_same_results(plain, patched, batch("left"))
+
+
+@pytest.mark.parametrize("unpad", [False, True])
+@pytest.mark.parametrize("family", ["bert", "gpt2", "qwen3_moe"])
+def test_unpatch_leaves_no_trace(family, unpad):
+    plain, patched, _ = with_patched_copy(build(family), unpad=unpad)
+    patched(**batch())
+    torch_ext.unpatch(patched)
+    assert [id(type(m)) for m in patched.modules()] == [id(type(m)) for m in plain.modules()]
+    assert b"torch_ext" not in pickle.dumps(patched)
+    assert_identical(results(patched, batch("left")), results(plain, batch("left")))
 
 
 def test_an_older_transformers_is_left_alone(monkeypatch):

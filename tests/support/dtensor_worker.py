@@ -4,12 +4,8 @@ Each check is a function of the mesh. The rank saves each one's failure, or None
 """
 
 import copy
-import os
 import sys
-import traceback
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from unittest import mock
 
 import torch
@@ -43,11 +39,11 @@ from tests.support.case import is_gradient
 from tests.support.data import normal
 from tests.support.errors import refused
 from tests.support.observe import OpCalls
+from tests.support.ranks import RANKS, run_checks
 from torch_ext import functional, nn, use_kernels
 from torch_ext._ops.attention.library import pytorch_attention_is_wrapped
 from torch_ext._ops.common.backends import Gpu
 
-RANKS = 2
 WHOLE = Replicate()
 double = partial(normal, dtype=torch.float64)
 
@@ -370,26 +366,5 @@ CHECKS = {
     "context parallelism's handlers": under_context_parallel_handlers,
 }
 
-
-def main(folder, kind):
-    rank = int(os.environ["RANK"])
-    if kind == "cuda":
-        torch.cuda.set_device(rank)
-    backend = "nccl" if kind == "cuda" else "gloo"
-    distributed.init_process_group(
-        backend, f"file://{folder}/ranks", rank=rank, world_size=RANKS, timeout=timedelta(minutes=1)
-    )
-    mesh = init_device_mesh(kind, (RANKS,))
-    failures = dict.fromkeys(CHECKS)
-    for name, check in CHECKS.items():
-        torch.manual_seed(0)
-        try:
-            check(mesh)
-        except Exception:
-            failures[name] = traceback.format_exc()
-    torch.save(failures, Path(folder, f"{rank}.pt"))
-    distributed.destroy_process_group()
-
-
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    run_checks(CHECKS, *sys.argv[1:])

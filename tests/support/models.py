@@ -8,10 +8,10 @@ import torch_ext
 from tests.support.observe import OpCalls
 
 
-def with_patched_copy(model):
+def with_patched_copy(model, **options):
     """`(model, its patched copy, the report)`."""
     patched = copy.deepcopy(model)
-    return model, patched, torch_ext.patch(patched)
+    return model, patched, torch_ext.patch(patched, **options)
 
 
 def moved(model, device):
@@ -52,7 +52,8 @@ def ops_by_module(model, run):
 
     hooks = []
     for name, module in model.named_modules():
-        if name.endswith("act_fn"):  # An activation with hooks would not be fused.
+        # With hooks, these would not be fused.
+        if type(module).__name__ in ("SiLU", "SiLUActivation", "Dropout", "LayerNorm"):
             continue
         hooks.append(module.register_forward_pre_hook(lambda *_, name=name: enter(name)))
         hooks.append(module.register_forward_hook(leave))
@@ -63,8 +64,8 @@ def ops_by_module(model, run):
     return found
 
 
-def loss_curve(model, loss_at, steps=50):
-    optimiser = torch.optim.AdamW(model.parameters(), lr=3e-3)
+def loss_curve(model, loss_at, steps=50, rate=3e-3):
+    optimiser = torch.optim.AdamW(model.parameters(), lr=rate)
     losses = []
     for step in range(steps):
         optimiser.zero_grad()

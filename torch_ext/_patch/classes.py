@@ -1,7 +1,8 @@
 """Gives a module our `forward` by changing its class, which leaves all of its state alone."""
 
 import functools
-from typing import Any, SupportsIndex
+from collections.abc import Callable
+from typing import Any, ClassVar, NoReturn, SupportsIndex
 
 from torch.nn import Module
 from torch.nn.utils import parametrize
@@ -12,28 +13,72 @@ from torch_ext._ops.common.arguments import FLOAT_TYPES
 SkipReasons = dict[int, str | None]
 
 
-def swap_class(module: Module, drop_in: type, original: type | None = None) -> str | None:
-    """Gives `module` the methods of `drop_in`, or says why not.
+class DropIn:
+    """Methods that go in front of a stock class. Stored models name the subclasses."""
 
-    `drop_in` is either a subclass of `original`, or a plain class that holds only methods.
+    # The stock methods whose work `forward` does.
+    _replaces: ClassVar[tuple[str, ...]] = ("forward",)
+
+    # Of the class that combines a drop-in with a stock class:
+    _stock_class: ClassVar[Any]
+    _stock_methods: ClassVar[tuple[tuple[str, Callable[..., Any]], ...]]
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise RuntimeError(
+            f"torch.jit.script cannot compile a patched {type(self).__name__}. "
+            "Call torch_ext.unpatch(model) first."
+        )
+
+
+def stock_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    """Runs the code that `module` had before it was patched.
+
+    It may have been unpatched since: a wrapper, such as accelerate's, keeps the method it wrapped.
     """
-    if "forward" in vars(module):
-        return "its forward has been replaced on the instance"
+    cls = type(module)
+    return getattr(cls, "_stock_class", cls).forward(module, *args, **kwargs)
+
+
+def has_stock_methods(module: Any) -> bool:
+    """Whether the methods that a drop-in replaces are still those that `patch` saw."""
+    if not isinstance(module, DropIn):
+        return False
+    for name, method in module._stock_methods:
+        if name == "forward":
+            if module._stock_class.forward is not method:
+                return False
+        elif getattr(type(module), name) is not method or name in module.__dict__:
+            return False
+    return True
+
+
+def swap_class(module: Module, drop_in: type[DropIn]) -> str | None:
+    """Gives `module` the methods of `drop_in`, or says why not."""
     if isinstance(module, drop_in):
         return None
-    cls = parametrize.type_before_parametrizations(module)
-    if original is not None:
-        for name in (name for name in vars(drop_in) if not name.startswith("__")):
-            if getattr(cls, name, None) is not getattr(original, name, None):
-                return f"{cls.__name__} overrides {name}"
+    if "forward" in vars(module):
+        return "its forward has been replaced on the instance"
     if reason := unsupported_weights(module):
         return reason
-    new = drop_in if cls is original else _combine(cls, drop_in)
+    new = _combine(parametrize.type_before_parametrizations(module), drop_in)
     if parametrize.is_parametrized(module):
         # PyTorch's own class stays outermost, where remove_parametrizations looks for it.
         new = type(type(module).__name__, (new,), dict(vars(type(module))))
     module.__class__ = new
     return None
+
+
+def restore_class(module: Module) -> None:
+    module.__class__ = _without_drop_in(type(module))
+
+
+def _without_drop_in(cls: Any) -> type:
+    """FSDP and parametrisations derive classes of their own from a patched one, which they keep."""
+    if not hasattr(cls, "_stock_class"):
+        return cls  # type: ignore[no-any-return]
+    if "_stock_class" in vars(cls):
+        return cls._stock_class  # type: ignore[no-any-return]
+    return type(cls.__name__, tuple(map(_without_drop_in, cls.__bases__)), dict(vars(cls)))
 
 
 def unsupported_weights(module: Module) -> str | None:
@@ -43,16 +88,46 @@ def unsupported_weights(module: Module) -> str | None:
     return None
 
 
-@functools.cache
-def _combine(cls: type, drop_in: type) -> type:
-    """A subclass of both. It has the name of `cls`, by which transformers and FSDP find layers."""
+class _PassesForStock(type):
+    """Makes a patched class equal to its stock class, so a table that is keyed by class finds it.
 
+    That is how `quantize_dynamic` and Opacus find an LSTM, which they would silently pass over.
+    """
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or vars(cls).get("_stock_class", cls) is other
+
+    def __ne__(cls, other: object) -> bool:
+        return not cls == other
+
+    def __hash__(cls) -> int:
+        return type.__hash__(vars(cls).get("_stock_class", cls))
+
+
+def _combine(cls: type, drop_in: type) -> type:
+    """A subclass of both, with the name and module of `cls`: transformers and fx go by those."""
+    methods = tuple((name, getattr(cls, name)) for name in getattr(drop_in, "_replaces", ()))
+    return _make_class(cls, drop_in, methods)
+
+
+@functools.cache
+def _make_class(cls: type, drop_in: type, methods: tuple[tuple[str, object], ...]) -> type:
     def reduce(module: Module, protocol: SupportsIndex) -> Any:
         # Pickle cannot look this class up, so it is told how to make it.
         return _blank, (cls, drop_in), *object.__reduce_ex__(module, max(2, int(protocol)))[2:]
 
-    bases = (cls, drop_in) if issubclass(drop_in, Module) else (drop_in, cls)
-    return type(cls.__name__, bases, {"__module__": __name__, "__reduce_ex__": reduce})
+    namespace = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__doc__": cls.__doc__,
+        "__reduce_ex__": reduce,
+        "_stock_class": cls,
+        "_stock_methods": methods,
+    }
+    # Only for torch.nn's LSTM, attention and RMSNorm. FSDP has such a table too, from which a
+    # patched module gets the stock class back if a stock module was sharded before it.
+    is_leaf = issubclass(drop_in, Module) and type(cls) is type
+    return (_PassesForStock if is_leaf else type)(cls.__name__, (drop_in, cls), namespace)
 
 
 def _blank(cls: type, drop_in: type) -> Any:

@@ -17,14 +17,9 @@ from torch_ext._ops.attention.backends import (
 )
 from torch_ext._ops.attention.window import NO_WINDOW, Window, hidden_by_position
 from torch_ext._ops.attention.wrappers import is_inside_replacement, is_intercepted, is_replaced
-from torch_ext._ops.common.autocast import autocast_type
-from torch_ext._ops.common.autograd import needs_grad
 from torch_ext._ops.common.backends import (
-    OURS,
     Gpu,
     compiler_redraws_dropout,
-    gpu_of,
-    may_use_pytorch,
 )
 from torch_ext._ops.common.compiler import untraced
 
@@ -122,36 +117,6 @@ def goes_to_pytorch(op: str, device: torch.device, call: AttentionCall) -> bool:
 @untraced
 def _decide(op: str, device: torch.device, call: AttentionCall) -> bool:
     return TABLE.decide(op, device, call)
-
-
-def prefers_a_dense_mask(query: Tensor, value: Tensor, padding: Tensor) -> bool:
-    """Whether the default would send this padded call to PyTorch, if it were not causal too.
-
-    A caller that has no promise on memory to keep can then merge the two into one mask.
-    """
-    gpu = gpu_of("scaled_dot_product_attention", query.device)
-    if gpu is None or not may_use_pytorch(query, value, padding):
-        return False
-    autocast = autocast_type(query)
-    call = describe_attention(
-        gpu,
-        query.dtype if autocast is None or query.dtype == torch.float64 else autocast,
-        sizes=(*query.shape, *value.shape[2:]),
-        mask=None,
-        padding=padding,
-        causal=Causal.NONE,
-        scale=None,
-        p=0.0,
-        differentiates=needs_grad(query, value),
-        is_autocast=autocast is not None,
-        is_block=False,
-    )
-    return _is_for_pytorch(call)
-
-
-@untraced
-def _is_for_pytorch(call: AttentionCall) -> bool:
-    return TABLE.choose(call).backend != OURS
 
 
 def attend_in_pytorch(

@@ -1,5 +1,6 @@
 """Experts, through transformers' registry: two grouped products with SwiGLU between them."""
 
+import inspect
 from typing import Any
 
 import torch
@@ -9,18 +10,29 @@ from transformers.integrations import moe
 
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._ops.grouped.function import grouped_linear
-from torch_ext._patch.classes import SkipReasons, is_from_transformers, unsupported_weights
-from torch_ext._patch.huggingface import registries
-from torch_ext._patch.huggingface.layers import unsupported_activation
+from torch_ext._patch.classes import SkipReasons, unsupported_weights
+from torch_ext._patch.guards import kernels_take
+from torch_ext._patch.huggingface.layers import is_plain_silu
+from torch_ext._patch.huggingface.registries import Function, Registry
+from torch_ext._stored import FORMER_EXPERTS_NAMES
 from torch_ext.functional import swiglu_packed
 
-_NAME = "torch_ext"
-_SAME_FORMULA = ("eager", "auto", "grouped_mm", "batched_mm", _NAME)
+# What the decorator `use_experts_implementation` can say about experts. We follow all of it.
+_OPTIONS = {"has_bias", "has_gate", "has_post_expert_norm", "is_concatenated", "is_transposed"}
 
 
-def run_experts(
-    experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
+def run_experts(stock: Function, experts: Any, *args: Any, **kwargs: Any) -> Any:
+    """What a marked module calls. Stored models name this function."""
+    names = ("hidden_states", "top_k_index", "top_k_weights")
+    call = dict(zip(names, args, strict=False)) | kwargs
+    if len(args) + len(kwargs) == len(names) and all(name in call for name in names):
+        tensors = (call["hidden_states"], call["top_k_weights"], *experts._parameters.values())
+        if kernels_take(*tensors):
+            return _run(experts, **call)
+    return stock(experts, *args, **kwargs)
+
+
+def _run(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     # Under expert parallelism, an index past the last expert means another rank's. Those rows sort
     # to the end, where the products give zeros.
     chosen, order = top_k_index.flatten().sort(stable=True)
@@ -51,32 +63,34 @@ def run_experts(
 
 def _gates_with_swiglu(experts: Any) -> bool:
     is_default = getattr(experts._apply_gate, "__func__", None) is moe._default_apply_gate
-    return is_default and unsupported_activation(experts.act_fn) is None
+    return is_default and is_plain_silu(experts.act_fn)
 
 
-moe.ALL_EXPERTS_FUNCTIONS.register(_NAME, run_experts)
+REGISTRY = Registry(
+    moe.ALL_EXPERTS_FUNCTIONS,
+    "_experts_implementation",
+    tuple(
+        name
+        for name in ("auto", "batched_mm", "grouped_mm")
+        if moe.ALL_EXPERTS_FUNCTIONS.get(name) is getattr(moe, f"{name}_experts_forward", name)
+    ),
+    run_experts,
+    FORMER_EXPERTS_NAMES,
+)
 
 
 def patch(model: Module) -> SkipReasons:
-    reasons: SkipReasons = {
-        id(module): "it does not go through transformers' registry of experts"
-        for module in model.modules()
-        if type(module).__name__.endswith("Experts") and is_from_transformers(module)
-    }
-    for config, modules in registries.by_config(filter(_uses_registry, model.modules())):
-        reasons |= registries.shared_reason(model, modules, _skip_reason)
-        if reasons[id(modules[0])] is None:
-            config._experts_implementation_internal = _NAME
-            registries.register_when_unpickled(modules, run_experts)
+    reasons: SkipReasons = {}
+    for module in model.modules():
+        if all(hasattr(module, name) for name in ("config", "_apply_gate", *_OPTIONS)):
+            reasons[id(module)] = _skip_reason(module)
+            if reasons[id(module)] is None:
+                REGISTRY.mark(module)
     return reasons
 
 
-def _uses_registry(module: Module) -> bool:
-    """Whether `module` has the attributes that the decorator `use_experts_implementation` sets."""
-    return all(hasattr(module, name) for name in ("config", "is_transposed", "_apply_gate"))
-
-
 def _skip_reason(experts: Any) -> str | None:
-    if (current := experts.config._experts_implementation) not in _SAME_FORMULA:
-        return f'it runs "{current}", which is not replaced'
-    return unsupported_weights(experts)
+    options = set(inspect.signature(moe.use_experts_implementation).parameters)
+    if new := options - _OPTIONS - {"experts_class", "experts_interface"}:
+        return f"transformers' experts have an option that we do not know: {min(new)}"
+    return REGISTRY.unsupported_name(experts.config) or unsupported_weights(experts)
