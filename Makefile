@@ -2,7 +2,7 @@
 
 SHELL := bash
 .DELETE_ON_ERROR:
-.PHONY: help build demo finetune test test-newest-torch lint lint-cpp install-check budgets
+.PHONY: help build demo finetune test test-every-model test-newest-torch lint lint-cpp install-check budgets
 .PHONY: conformance architectures bench performance api gpu-check gpu-wheels
 
 PYTHON ?= python3
@@ -50,6 +50,9 @@ finetune: build ## Fine-tune MiniLM with and without `patch`; TEXT=file, MODEL=n
 # The suite builds the simulator when it needs it.
 test: build ## Run the suite; ARGS go to pytest
 	$(VENV_PYTHON) -m pytest -n 2 $(ARGS)
+
+test-every-model: build ## Compare patched with stock on a tiny model of each transformers type
+	HF_HUB_OFFLINE=1 $(VENV_PYTHON) -m pytest -n 2 --devices cpu tests/every_model $(ARGS)
 
 # A copy of the working tree, with torch unpinned. Its .venv and its objects last between runs.
 NEWEST := build/newest-torch

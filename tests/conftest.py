@@ -24,8 +24,8 @@ from tests.support.kernel_coverage import KernelCoverage  # noqa: E402
 
 CHOICE = pytest.StashKey[devices.Choice]()
 
-# These run only when they are named: `make budgets` and `make conformance`.
-collect_ignore = ["budgets", "conformance"]
+# These run only when they are named: by `make budgets`, `conformance` and `test-every-model`.
+collect_ignore = ["budgets", "conformance", "every_model"]
 
 
 def pytest_addoption(parser):
