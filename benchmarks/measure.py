@@ -27,6 +27,7 @@ Results = list[Tensor | None]
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 BOTH_PASSES = "forward + backward"
 FEWEST_ROUNDS, MOST_ROUNDS = 7, 1000
+FEWEST_LONG_ROUNDS, LONG_SECONDS = 3, 10  # fewer rounds do, once they have taken this long in all
 CALLS_IN_A_HOST_SAMPLE = 20
 HOST_BOUND_SECONDS = 1e-3  # under this, a GPU's time is also taken without the host's share
 
@@ -53,7 +54,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
         for name, call in contenders(workload, case, settings).items()
         if name not in left_out
     }
-    passes = {"forward" if workload.leaves else "call": calls}
+    passes = (
+        {} if workload.counts_activations else {"forward" if workload.leaves else "call": calls}
+    )
     if workload.leaves:
         backward = backward_of(workload, case.data)
         passes[BOTH_PASSES] = {
@@ -76,6 +79,9 @@ def measure(case: Case, settings: Settings) -> dict[str, Any]:
         | floor(workload, int(name == BOTH_PASSES), case.data, settings.tiny)
         for name, runs in passes.items()
     }
+    if workload.counts_activations:
+        for name, figures in timed[BOTH_PASSES]["contenders"].items():
+            figures["activation_bytes"] = as_contender(name, timing.activation_bytes, calls[name])
     return {"passes": timed, "left_out": left_out}
 
 
@@ -202,9 +208,11 @@ def take_turns(runs: dict[str, Run], clock: Clock, settings: Settings) -> dict[s
     """Each round has a new order, so that drift and what is left in cache touch all alike."""
     names, order = list(runs), random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    deadline = time.monotonic() + settings.seconds
+    start = time.monotonic()
     for turn in range(2 if settings.tiny else MOST_ROUNDS):
-        if turn >= FEWEST_ROUNDS and time.monotonic() > deadline:
+        elapsed = time.monotonic() - start
+        fewest = FEWEST_LONG_ROUNDS if elapsed > LONG_SECONDS else FEWEST_ROUNDS
+        if turn >= fewest and elapsed > settings.seconds:
             break
         order.shuffle(names)
         for name in names:

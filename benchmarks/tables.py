@@ -27,6 +27,7 @@ def render(rows: Sequence[Row]) -> str:
         sections[f"`{op}`"] = details([row for row in usual if row["op"] == op])
     sections["Ten times the size"] = growth(measured)
     sections["Memory of attention"] = memory(row for row in measured if row["kind"] == "memory")
+    sections["Activations"] = activations(usual)
     sections["Threads"] = threads(row for row in measured if row["kind"] == "threads")
     sections["Host cost of a tiny call"] = host(row for row in measured if row["kind"] == "host")
     sections["Not measured"] = not_measured(rows)
@@ -105,6 +106,16 @@ def memory(rows: Iterable[Row]) -> Table:
     for row in rows:
         peaks = {name: _peak(figure) for name, figure in whole(row)["contenders"].items()}
         yield {"op": row["op"], "shape": row["shape"], "type": row["dtype"], **peaks}
+
+
+def activations(rows: Iterable[Row]) -> Table:
+    for row in rows:
+        figures = whole(row)["contenders"]
+        if "activation_bytes" in figures.get("eager", {}):
+            ours, stock = (figures[name]["activation_bytes"] for name in ("auto", "eager"))
+            sizes = {"auto": f"{ours / 2**20:.0f} MiB", "eager": f"{stock / 2**20:.0f} MiB"}
+            labels = {"op": row["op"], "shape": row["shape"], "type": row["dtype"]}
+            yield labels | sizes | {"share": f"{ours / stock:.0%}"}
 
 
 def threads(rows: Iterable[Row]) -> Table:

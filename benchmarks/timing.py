@@ -69,3 +69,21 @@ def peak_bytes(run: Run, device: torch.device) -> int:
     events = sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     changes = (event.nbytes() for event in events if event.name() == "[memory]")
     return max(itertools.accumulate(changes, initial=0))
+
+
+def activation_bytes(run: Run) -> int:
+    """What `run` saves for backward, apart from parameters and autocast's copies of them."""
+    storages = {}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        base = tensor if tensor._base is None else tensor._base
+        source = base.grad_fn
+        is_cast = source is not None and source.name() == "ToCopyBackward0"
+        origin = getattr(source.next_functions[0][0], "variable", None) if is_cast else base
+        if not isinstance(origin, torch.nn.Parameter):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        run()
+    return sum(storage.nbytes() for storage in storages.values())

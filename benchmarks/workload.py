@@ -59,6 +59,8 @@ class Workload:
     reset: Callable[[], object] = lambda: None
     # The relative error to allow where the results are coarser than the inputs.
     tolerance: float = 0.0
+    # Whether to count what forward saves for backward, in place of timing forward alone.
+    counts_activations: bool = False
 
 
 @dataclass

@@ -5,6 +5,7 @@ from benchmarks.ops import (
     attention_block,
     grouped_matmul,
     lstm,
+    models,
     rms_norm,
     softmax_dropout,
     steps,
@@ -26,4 +27,9 @@ BENCHMARKS = {
     "step_encoder": steps.ENCODER,
     "step_experts": steps.EXPERTS,
     "step_tagger": steps.TAGGER,
+    "bert_body": models.BERT_BODY,
+    "step_bert": models.BERT,
+    "step_minilm": models.MINILM,
+    "step_modernbert": models.MODERNBERT,
+    "step_llama_lora": models.LLAMA_LORA,
 }

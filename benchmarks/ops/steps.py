@@ -16,16 +16,21 @@ EXPERTS_PER_TOKEN = 2
 WORDS, TAGS = 5000, 32
 
 
-def training(modules: Iterable[nn.Module], ours: Call, peers: dict[str, Call]) -> Workload:
-    """Makes steps of calls that give a loss. At a rate of 0, all of them see the same weights."""
-    parameters = list(nn.ModuleList(modules).parameters())
+def training(
+    modules: Iterable[nn.Module], ours: Call, peers: dict[str, Call], checks_biases: bool = True
+) -> Workload:
+    """Makes steps of calls that give a loss. At a rate of 0, all of them see the same weights.
+
+    A key's own bias cannot be checked, as its gradient cancels to zero.
+    """
+    parameters = [each for each in nn.ModuleList(modules).parameters() if each.requires_grad]
     optimiser = torch.optim.AdamW(parameters, lr=0.0, fused=True, capturable=parameters[0].is_cuda)
 
     def step(loss_of: Call) -> list[Tensor]:
         loss = loss_of()
         loss.backward()
         optimiser.step()
-        gradients = [parameter.grad for parameter in parameters]
+        gradients = [each.grad for each in parameters if checks_biases or each.dim() > 1]
         optimiser.zero_grad()
         return [loss.detach(), *gradients]
 

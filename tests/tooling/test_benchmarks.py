@@ -9,7 +9,7 @@ import torch_ext
 from benchmarks import cli, report, results, tables, timing
 from benchmarks.cases import cases_of
 from benchmarks.measure import Settings, WrongResult, measure
-from benchmarks.ops import BENCHMARKS
+from benchmarks.ops import BENCHMARKS, models
 
 CPU = torch.device("cpu")
 TINY = Settings(peers="uncompiled", seconds=0, tiny=True)
@@ -40,6 +40,9 @@ def altered(monkeypatch, op, **changes):
 
 @pytest.mark.parametrize("op", BENCHMARKS)
 def test_ours_and_every_peer_agree_with_the_reference(real_device, op):
+    if BENCHMARKS[op].build.__module__.endswith(".models"):
+        pytest.importorskip("transformers", minversion="5.27")
+        pytest.importorskip("peft")
     for case in cases_of(op, torch.device(real_device), None, tiny=True):
         if case.kind != "host":
             row = measure(case, TINY)
@@ -123,6 +126,20 @@ def test_peak_memory_counts_what_is_held_at_once():
             torch.empty(1000).clone()
 
     assert timing.peak_bytes(run, CPU) == 8000
+
+
+def test_activations_leave_out_weights_and_their_casts():
+    layer, x = torch.nn.Linear(64, 64), torch.randn(2, 64, requires_grad=True)
+    assert timing.activation_bytes(lambda: layer(x).sin()) == 2 * x.nbytes
+    with torch.autocast("cpu"):
+        assert timing.activation_bytes(lambda: layer(x * 2).sin()) == x.nbytes
+
+
+@pytest.mark.parametrize("fill", [40, 42, 70, 100])
+def test_skewed_lengths_have_the_fill_of_their_label(fill):
+    lengths = models.skewed_lengths(models.Shape(16, 128, fill, 1, 64))
+    assert lengths.max() == 128
+    assert 100 * lengths.sum() / (16 * 128) == pytest.approx(fill, abs=0.3)
 
 
 def test_filters(capsys):
