@@ -133,19 +133,21 @@ def summarise(error: Exception) -> str:
 
 
 def backward_of(workload: Workload, data: Data) -> Callable[[Call], Results]:
-    """A function that runs a call and its backward pass, always from one incoming gradient."""
+    """A function that runs a call and its backward pass, always from the same gradients."""
 
     @functools.cache
-    def incoming(shape: torch.Size) -> Tensor:
-        torch.manual_seed(1)
-        return data.randn(*shape)
+    def incoming(index: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        torch.manual_seed(1 + index)
+        return data.randn(*shape).to(dtype)
 
     def run(call: Call) -> Results:
-        out = call()
+        result = call()
+        outs = [result] if isinstance(result, Tensor) else list(result)
         if not workload.leaves:
-            return [out] if isinstance(out, Tensor) else list(out)
-        grads = torch.autograd.grad(out, workload.leaves, incoming(out.shape), allow_unused=True)
-        return [out.detach(), *grads]
+            return [*outs]
+        fed = [incoming(index, out.shape, out.dtype) for index, out in enumerate(outs)]
+        grads = torch.autograd.grad(outs, workload.leaves, fed, allow_unused=True)
+        return [*(out.detach() for out in outs), *grads]
 
     return run
 

@@ -23,6 +23,7 @@ WHEELS = ROOT / "build" / "wheels"
 COMPILING = (
     *("step_encoder", "attention_block", "step_experts", "attention"),
     *("softmax_dropout", "rms_norm", "rms_norm_backward_quant", "swiglu"),
+    *("dropout_add_layer_norm", "dropout_add_rms_norm"),
 )
 REHEARSED = ["tests/norm/test_rms_norm.py", "tests/grouped/test_kernels.py"]
 # Each has a CUDA context of its own.

@@ -33,8 +33,8 @@ OPS = {
     "ATTENTION": ("attention",),
     "GROUPED_MATMUL": ("grouped_matmul", "grouped_matmul_add"),
     "LSTM": ("lstm",),
-    "NORM": ("rms_norm", "rms_norm_backward_quant"),
-    "ROWS": ("softmax_dropout", "rms_norm", "rms_norm_backward_quant"),
+    "NORM": ("rms_norm", "rms_norm_backward_quant", "dropout_add_layer_norm"),
+    "ROWS": ("softmax_dropout", "rms_norm", "rms_norm_backward_quant", "dropout_add_layer_norm"),
 }
 
 

@@ -86,6 +86,11 @@ CHECKS = {
         lambda x, weight: F.rms_norm(x, [264], weight, 1e-5),
         [(9, 264), (264,)],
     ),
+    "residual_norm": Check(
+        functional.dropout_add_layer_norm,
+        lambda x, residual, weight, bias: F.layer_norm(residual + x, [264], weight, bias),
+        [(9, 264), (9, 264), (264,), (264,)],
+    ),
     "grouped_matmul": Check(
         partial(functional.grouped_matmul, group_ends=[70, 70, 100]),
         _plain_grouped_matmul,

@@ -60,8 +60,8 @@ struct NormBackward {
   // dgamma and dbeta are reduced in two stages, which is deterministic and needs no atomics: the
   // kernel writes partial sums for each of `splits` sets of rows, and the caller adds them.
   int64_t splits;
-  Rows dgamma_partials;  // [splits, cols], opmath
-  Rows dbeta_partials;   // likewise, layer norm only
+  Rows dgamma_partials;  // [splits, cols], opmath; optional, unless dx holds bytes
+  Rows dbeta_partials;   // likewise; a layer norm has both or neither
 
   Rows dinput;      // optional
   Dropout dropout;  // of dinput; it may not have a stored mask

@@ -91,6 +91,7 @@ def row_kernel(kernel, work, why, *cases, **limits):
 
 
 FLOAT = {"dtype": torch.float32}
+FLOAT_RESIDUAL = {"residual_type": torch.float32}
 CAUSAL = {"cols": 1024, "causal": True}
 NO_TIME_TO_SPARE = "Rows of an odd length move element by element, and 197 take the time of 256."
 
@@ -213,6 +214,37 @@ COUNTS += [
         NO_TIME_TO_SPARE,
         ({"cols": 197}, 77.8),
         other_traffic=0.29,
+    ),
+    *row_kernel(
+        "residual_norm_forward",
+        rows.residual_norm,
+        "8 bytes leave time for 80, and 14 for 140. Each row reads its weights, from the cache.",
+        ({"cols": 768}, 48),
+        ({"cols": 768, "p": 0}, 38.4),
+        ({"cols": 4096, "is_layer_norm": False}, 33.5),
+        ({"cols": 768} | FLOAT_RESIDUAL, 64.7),
+        other_traffic=0.65,
+    ),
+    *row_kernel(
+        "residual_norm_backward",
+        rows.residual_norm,
+        "8 to 18 bytes leave time for 80 or more. Gamma, twice, and the partials are the rest.",
+        ({"cols": 768}, 70.7),
+        ({"cols": 768, "p": 0}, 51.6),
+        ({"cols": 4096, "is_layer_norm": False}, 50.6),
+        ({"cols": 768} | FLOAT_RESIDUAL, 79.4),
+        other_traffic=0.66,
+    ),
+    *(
+        Counts(
+            kernel=f"residual_norm_{which}",
+            work=rows.residual_norm,
+            of={"cols": 771, "backward": which == "backward"},
+            why="Rows of an odd length move element by element, which leaves no time to spare.",
+            instructions=instructions,
+            other_traffic=0.61,
+        )
+        for which, instructions in [("forward", 92.8), ("backward", 107)]
     ),
     *row_kernel(
         "residual_norm_forward",

@@ -1,6 +1,7 @@
 """The work on which the row kernels are counted."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -72,6 +73,21 @@ def softmax_dropout(cols, backward=False, dtype=torch.bfloat16, causal=False):
         backward,
     )
     return replace(work, least_bytes=scores.nbytes * (1 + len(work.inputs) / (1 + causal)))
+
+
+def residual_norm(cols, backward=False, residual_type=torch.bfloat16, p=0.1, is_layer_norm=True):
+    """A pre-norm in training: forward writes the total, and backward reads it and its gradient."""
+    leaves = [matrix(cols).requires_grad_(), matrix(cols, residual_type).requires_grad_()]
+    weights = [randn(cols, dtype=residual_type).requires_grad_() for _ in range(1 + is_layer_norm)]
+    norm = functional.dropout_add_layer_norm if is_layer_norm else functional.dropout_add_rms_norm
+    forward = partial(norm, *leaves, *weights, p, prenorm=True)
+    if not backward:
+        return Work(forward, leaves, leaves[0].numel())
+    out, total = forward()
+    fed = [matrix(cols, residual_type) for _ in range(2)]
+    # Without dropout the two gradients are one tensor.
+    wanted = leaves[p == 0 :]
+    return Work(lambda: torch.autograd.grad([out, total], wanted, fed), [total, *fed], out.numel())
 
 
 def norm_and_residual(tensors, backward=False):

@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torch_ext
 from tests import cases
-from tests.cases import attention, each, lstm, softmax_dropout
+from tests.cases import attention, each, lstm, residual_norm, softmax_dropout
 from tests.support.case import DROPOUT_SEED
 from tests.support.data import normal
 from tests.support.derivatives import of_variables
@@ -27,6 +27,9 @@ VARIANTS = cases.WITH_AUTOGRAD | {
     "boolean_mask": partial(attention.sdpa, masks=("time",), value_size=3, keys=37, p=0.1),
     "all_dropped": partial(attention.sdpa, p=1.0),
     "causal_softmax": partial(softmax_dropout.functional_call, is_causal=True, scale=0.5),
+    "fp32_residual": partial(
+        residual_norm.layer_norm, residual_type=torch.float32, absent=["weight"], p=0.1
+    ),
     "lstm_bare": partial(lstm.functional_call, bias=False, projection=3, state=False, ragged=True),
 }
 

@@ -19,6 +19,7 @@ class EveryFamily(torch.nn.Module):
 
     def forward(self, x, padding, group_ends):
         x = self.norm(self.block(x, None, None, key_padding_mask=padding)[0])
+        x = functional.dropout_add_layer_norm(x.sin(), x, self.norm.weight, None)
         q = x.unflatten(2, (2, 4)).permute(1, 2, 0, 3)
         y = functional.scaled_dot_product_attention(
             q, q[:, :1], q[:, 1:], is_causal=True, enable_gqa=True, key_padding_mask=padding

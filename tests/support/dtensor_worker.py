@@ -34,7 +34,16 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
-from tests.cases import attention, grouped_matmul, lstm, rms_norm, softmax_dropout, swiglu, varlen
+from tests.cases import (
+    attention,
+    grouped_matmul,
+    lstm,
+    residual_norm,
+    rms_norm,
+    softmax_dropout,
+    swiglu,
+    varlen,
+)
 from tests.support.case import is_gradient
 from tests.support.data import normal
 from tests.support.errors import refused
@@ -120,7 +129,8 @@ def dropout_masks(mesh):
             q = shard(torch.zeros(2, 2, 32, 32), mesh, placement)
             v = shard(torch.eye(32).expand(2, 2, 32, 32), mesh, placement).requires_grad_()
             attended = functional.scaled_dot_product_attention(q, q, v, dropout_p=0.5)
-            for out in (attended, functional.softmax_dropout(q, p=0.5)):
+            _, total = functional.dropout_add_rms_norm(q + 1, q, None, 0.5, prenorm=True)
+            for out in (attended, functional.softmax_dropout(q, p=0.5), total):
                 assert out.placements == (placement,)
                 masks = (
                     DTensor.from_local(out.to_local()[None], mesh, [Shard(0)]).full_tensor() == 0
@@ -326,6 +336,17 @@ CHECKS = {
     ),
     "norm by columns": moved(rms_norm.functional_call, WHOLE, input=Shard(2), weight=Shard(0)),
     "norm of a partial sum": moved(rms_norm.functional_call, WHOLE, input=Partial()),
+    "residual norm by rows": local(
+        partial(residual_norm.layer_norm, prenorm=True),
+        Shard(1),
+        input=Shard(1),
+        residual=Shard(1),
+        partial_grads=["weight", "bias"],
+    ),
+    "residual norm of a partial sum": moved(
+        residual_norm.rms_norm, Shard(1), input=Partial(), residual=Shard(1)
+    ),
+    "residual norm by columns": moved(residual_norm.rms_norm, WHOLE, input=Shard(2)),
     "swiglu by rows": local(swiglu.functional_call, Shard(1), others=Shard(1)),
     "swiglu by columns": local(swiglu.functional_call, Shard(2), others=Shard(2)),
     "packed swiglu by rows": local(swiglu.packed, Shard(0), x=Shard(0)),

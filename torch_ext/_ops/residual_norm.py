@@ -186,9 +186,11 @@ def _kernels(
     if not prenorm:
         return [apply(*arguments, 1)[0]]
     # Where PyTorch's norm saves an fp32 copy of the total, its caller may change the total in
-    # place. So ours gets a total of its own there.
-    is_cpu_rms_norm = input.is_cpu and not is_layer_norm
-    needs_copy = widens_out or (is_cpu_rms_norm and _has_16_bit_total(input, residual))
+    # place, so ours gets a total of its own. Its rms_norm does so wherever it has no fused kernel.
+    is_unfused = not is_layer_norm and (
+        input.is_cpu or (weight is not None and weight.dtype != input.dtype)
+    )
+    needs_copy = widens_out or (is_unfused and _has_16_bit_total(input, residual))
     out, *_, total = apply(*arguments, 1 + needs_copy)
     return [out, total]
 

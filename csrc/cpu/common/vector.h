@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "cpu/common/bfloat16.h"
 
@@ -131,17 +132,36 @@ template <class W, class Term, class Combine>
   return at::vec::vec_reduce_all<W>(combine, combine(combine(a, b), combine(c, d)));
 }
 
-// The sum of term(at). The partial sums of blocks are added in double, so that the error does not
-// grow with the length.
+// Long sums go by blocks, whose sums are added in double, so the error does not grow with the
+// length.
+constexpr int64_t kSumBlock = 2048;
+
+// The sum of term(at).
 template <class W, class Term>
 W sum_of(int64_t count, Term term) {
-  constexpr int64_t kBlock = 2048;
   double sum = 0;
-  for (int64_t begin = 0; begin < count; begin += kBlock) {
-    sum += reduce<W>(begin, std::min(begin + kBlock, count), 0, term,
+  for (int64_t begin = 0; begin < count; begin += kSumBlock) {
+    sum += reduce<W>(begin, std::min(begin + kSumBlock, count), 0, term,
                      [](Vec<W> a, Vec<W> b) { return a + b; });
   }
   return static_cast<W>(sum);
+}
+
+// The sums of first(at) and of second(at), in one pass.
+template <class W, class First, class Second>
+[[gnu::flatten]] std::pair<W, W> sums_of(int64_t count, const First& first, const Second& second) {
+  const auto add = [](Vec<W> a, Vec<W> b) { return a + b; };
+  double first_sum = 0, second_sum = 0;
+  for (int64_t begin = 0; begin < count; begin += kSumBlock) {
+    Vec<W> firsts[2] = {Vec<W>(0), Vec<W>(0)};
+    const auto both = [&](auto at) {
+      firsts[at.place % 2] = firsts[at.place % 2] + at.padded(first(at), 0);
+      return second(at);
+    };
+    second_sum += reduce<W>(begin, std::min(begin + kSumBlock, count), 0, both, add);
+    first_sum += at::vec::vec_reduce_all<W>(add, firsts[0] + firsts[1]);
+  }
+  return {static_cast<W>(first_sum), static_cast<W>(second_sum)};
 }
 
 // The maximum of term(at). A NaN may be either skipped or returned.

@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "cpu/common/dropout.h"
 #include "cpu/common/launch.h"
@@ -32,6 +33,40 @@ Buffer<W> read_weights(const ConstRows& weights, int64_t cols, W if_absent) {
 template <size_t kOperands, bool kLayerNorm>
 using NormPrefetcher = Prefetcher<kOperands, kLayerNorm ? Cache::L2 : Cache::L1>;
 
+// The dropout-add before or after a norm. It takes short rows in batches that fit in L1, because
+// without dropout, rows that lie end to end can be added as one.
+template <class T>
+class BatchAdder {
+ public:
+  static int64_t batch_rows(int64_t cols) { return std::max<int64_t>(1024 / cols, 1); }
+
+  explicit BatchAdder(const DropoutAdd& params)
+      : cols_(params.cols),
+        is_flat_(!params.dropout && is_flat(params.input) && is_flat(params.out) &&
+                 (!params.residual || is_flat(params.residual))),
+        add_(is_flat_ ? as_one_row(params) : params, batch_rows(cols_) * cols_) {}
+
+  void operator()(int64_t first_row, int64_t end_row) {
+    if (is_flat_) return add_({0, first_row * cols_, (end_row - first_row) * cols_});
+    for (int64_t row = first_row; row < end_row; ++row) add_({row, 0, cols_});
+  }
+
+ private:
+  template <class Void>
+  bool is_flat(const BasicRows<Void>& rows) const {
+    return rows.col_stride == 1 && rows.layout.dims == 1 && rows.layout.strides[0] == cols_;
+  }
+
+  static DropoutAdd as_one_row(DropoutAdd params) {
+    params.cols *= std::exchange(params.rows, 1);
+    return params;
+  }
+
+  int64_t cols_;
+  bool is_flat_;
+  DropoutAdder<T> add_;
+};
+
 template <class T, bool kLayerNorm, class W = opmath_t<T>>
 [[gnu::flatten]] void forward(const NormForward& params, int64_t first_row, int64_t end_row) {
   const int64_t cols = params.cols;
@@ -42,13 +77,17 @@ template <class T, bool kLayerNorm, class W = opmath_t<T>>
   Writer<T> write(params.y, cols);
   Writer<T> write_copy(params.add.total_copy, cols);
   const NormPrefetcher<2, kLayerNorm> prefetcher(cols, params.x, params.y);
-  std::optional<DropoutAdder<T>> add;
-  if (const ResidualAdd& of = params.add) {
-    add.emplace(DropoutAdd{params.rows, cols, of.input, of.residual, of.dropout, of.total}, cols);
+  std::optional<BatchAdder<T>> add;
+  if (const ResidualAdd& sum = params.add) {
+    add.emplace(DropoutAdd{params.rows, cols, sum.input, sum.residual, sum.dropout, sum.total});
   }
 
-  for (int64_t row = first_row; row < end_row; ++row) {
-    if (add) (*add)({row, 0, cols});
+  const int64_t batch_rows = BatchAdder<T>::batch_rows(cols);
+  for (int64_t row = first_row, added = first_row; row < end_row; ++row) {
+    if (add && row == added) {
+      added = std::min(row + batch_rows, end_row);
+      (*add)(row, added);
+    }
     const T* x = read({row, 0, cols});
     write_copy({row, 0, cols}, [&](T* copy) { std::copy_n(x, cols, copy); });
     const auto prefetch = prefetcher.template after<2>({row, 0, cols});
@@ -87,7 +126,7 @@ class Backward {
       : params_(params),
         cols_(params.cols),
         gamma_(read_weights<W>(params.gamma, cols_, 1)),
-        scratch_(buffer<W>(kLayerNorm || params.dx.dtype == Dtype::Byte ? cols_ : 0)),
+        scratch_(buffer<W>(params.dx.dtype == Dtype::Byte ? cols_ : 0)),
         read_x_(params.x, cols_),
         read_dy_(params.dy, cols_),
         read_residual_(params.residual_grad, cols_),
@@ -95,22 +134,28 @@ class Backward {
         prefetcher_(cols_, params.x, params.dy, params.dx) {
     if (!params.dinput) return;
     const ConstRows dx{params.dx.data, params.dx.dtype, params.dx.col_stride, params.dx.layout};
-    drop_.emplace(DropoutAdd{params.rows, cols_, dx, {}, params.dropout, params.dinput}, cols_);
+    drop_.emplace(DropoutAdd{params.rows, cols_, dx, {}, params.dropout, params.dinput});
   }
 
-  [[gnu::flatten]] void run_split(int64_t split) {
-    W* dgamma = params_.dgamma_partials.row<W>(split);
-    W* dbeta = kLayerNorm ? params_.dbeta_partials.row<W>(split) : nullptr;
-    std::fill_n(dgamma, cols_, 0);
-    if constexpr (kLayerNorm) std::fill_n(dbeta, cols_, 0);
+  template <bool kHasPartials>
+  [[gnu::flatten, gnu::noinline]] void run_split(int64_t split) {
+    W* dgamma = kHasPartials ? params_.dgamma_partials.row<W>(split) : nullptr;
+    W* dbeta = kHasPartials && kLayerNorm ? params_.dbeta_partials.row<W>(split) : nullptr;
+    if constexpr (kHasPartials) std::fill_n(dgamma, cols_, 0);
+    if constexpr (kHasPartials && kLayerNorm) std::fill_n(dbeta, cols_, 0);
     const auto first_row = [&](int64_t index) { return params_.rows * index / params_.splits; };
-    for (int64_t row = first_row(split), end = first_row(split + 1); row < end; ++row) {
-      run_row({row, 0, cols_}, dgamma, dbeta);
-      if (drop_) (*drop_)({row, 0, cols_});
+    const int64_t end_row = first_row(split + 1), batch_rows = BatchAdder<T>::batch_rows(cols_);
+    for (int64_t first = first_row(split); first < end_row; first += batch_rows) {
+      const int64_t end = std::min(first + batch_rows, end_row);
+      for (int64_t row = first; row < end; ++row) {
+        run_row<kHasPartials>({row, 0, cols_}, dgamma, dbeta);
+      }
+      if (drop_) (*drop_)(first, end);
     }
   }
 
  private:
+  template <bool kHasPartials>
   void run_row(Segment segment, W* dgamma, W* dbeta) {
     const T *x = read_x_(segment), *dy = read_dy_(segment);
     const W* gamma = gamma_.get();
@@ -120,31 +165,32 @@ class Backward {
     const auto v = [=](auto at) { return at.load(dy) * at.load(gamma); };
     const auto prefetch = prefetcher_.template after<2>(segment);
 
+    // Returns u * v, and adds to the partials on the way.
     const auto accumulate_partials = [&](auto at) {
       prefetch(at, 0);
-      const Vec<W> dy_u = at.load(dy) * u(at);
-      at.store(dgamma, at.load(dgamma) + dy_u);
-      if constexpr (kLayerNorm) at.store(dbeta, at.load(dbeta) + at.load(dy));
+      const Vec<W> grad = at.load(dy), dy_u = grad * u(at);
+      if constexpr (kHasPartials) at.store(dgamma, at.load(dgamma) + dy_u);
+      if constexpr (kHasPartials && kLayerNorm) at.store(dbeta, at.load(dbeta) + grad);
       return dy_u * at.load(gamma);
     };
-    const W mean_uv = sum_of<W>(cols_, accumulate_partials) / cols_;
-    // v goes through memory so that v - mean(v) is not an FMA. In a row of one element that must be
-    // exactly zero: an FMA would leave the rounding error of v, and rstd would magnify it.
-    W* rounded_v = scratch_.get();
-    const auto keep_v = [=](auto at) {
-      at.store(rounded_v, v(at));
-      return v(at);
-    };
-    const Vec<W> mean_v(kLayerNorm ? sum_of<W>(cols_, keep_v) / cols_ : 0);
+    W mean_uv = 0, mean_v = 0;
+    if constexpr (kLayerNorm) {
+      const auto [sum_v, sum_uv] = sums_of<W>(cols_, v, accumulate_partials);
+      mean_uv = sum_uv / cols_;
+      mean_v = sum_v / cols_;
+    } else {
+      mean_uv = sum_of<W>(cols_, accumulate_partials) / cols_;
+    }
 
-    const T* residual = read_residual_(segment);
+    // A layer norm of one element is constant. There an FMA in v - mean(v) would leave the rounding
+    // error of v, and rstd would magnify it.
+    const Vec<W> scale = kLayerNorm && cols_ == 1 ? Vec<W>(0) : rstd;
     const auto dx = [&](auto at) {
       prefetch(at, 1);
-      const Vec<W> centred_v = kLayerNorm ? at.load(rounded_v) - mean_v : v(at);
-      const Vec<W> d = (centred_v - u(at) * Vec<W>(mean_uv)) * rstd;
-      return residual != nullptr ? d + at.load(residual) : d;
+      const Vec<W> centred_v = kLayerNorm ? v(at) - Vec<W>(mean_v) : v(at);
+      return (centred_v - u(at) * Vec<W>(mean_uv)) * scale;
     };
-    if constexpr (!kLayerNorm) {
+    if constexpr (kHasPartials && !kLayerNorm) {
       // Saturation hides NaN and infinity from a loss scaler. Adding 0 * dx reports them in dgamma.
       const auto dx_reporting_nan = [&](auto at) {
         const Vec<W> d = dx(at);
@@ -154,8 +200,14 @@ class Backward {
       if (params_.dx.dtype == Dtype::Byte)
         return write_codes(segment.row, dx_reporting_nan, mean_uv);
     }
-    write_(segment,
-           [&](T* out) { for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at)); }); });
+    const T* residual = read_residual_(segment);
+    write_(segment, [&](T* out) {
+      if (residual == nullptr) {
+        for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at)); });
+      } else {
+        for_each_vector<W>(cols_, [&](auto at) { at.store(out, dx(at) + at.load(residual)); });
+      }
+    });
   }
 
   template <class Dx>
@@ -183,7 +235,7 @@ class Backward {
   Reader<T> read_x_, read_dy_, read_residual_;
   Writer<T> write_;
   NormPrefetcher<3, kLayerNorm> prefetcher_;
-  std::optional<DropoutAdder<T>> drop_;  // from dx to dinput
+  std::optional<BatchAdder<T>> drop_;  // from dx to dinput
 };
 
 // Calls body.operator()<T, kLayerNorm>().
@@ -215,7 +267,10 @@ void launch(const NormBackward& params) {
   parallel_rows(params.splits, split_size, [&](int64_t first_split, int64_t end_split) {
     dispatch_norm(params, [&]<class T, bool kLayerNorm> {
       Backward<T, kLayerNorm> worker(params);
-      for (int64_t split = first_split; split < end_split; ++split) worker.run_split(split);
+      for (int64_t split = first_split; split < end_split; ++split) {
+        params.dgamma_partials ? worker.template run_split<true>(split)
+                               : worker.template run_split<false>(split);
+      }
     });
   });
 }

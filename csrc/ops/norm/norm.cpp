@@ -71,9 +71,15 @@ void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGra
   const bool is_layer_norm = norm.mean.defined();
   const ScalarType opmath = opmath_type(norm.x.scalar_type());
   const int64_t splits = norm.x.numel() > 0 ? count_splits(call, extent, norm.x.element_size()) : 0;
-  const Tensor dgamma_partials = call.empty({splits, extent.cols}, opmath);
+  const bool has_partials = gradients.dgamma.defined() || gradients.dbeta.defined();
+  const auto partials_for = [&](const Tensor& total) {
+    // A single split's partials are the total.
+    const bool is_total = splits == 1 && total.defined() && total.scalar_type() == opmath;
+    return is_total ? total.view({1, extent.cols}) : call.empty({splits, extent.cols}, opmath);
+  };
+  const Tensor dgamma_partials = has_partials ? partials_for(gradients.dgamma) : Tensor();
   const Tensor dbeta_partials =
-      is_layer_norm ? call.empty({splits, extent.cols}, opmath) : Tensor();
+      has_partials && is_layer_norm ? partials_for(gradients.dbeta) : Tensor();
   NormBackward params{
       .rows = extent.rows,
       .cols = extent.cols,
@@ -93,7 +99,7 @@ void norm_backward(Call& call, const Norm& norm, const Tensor& dy, const NormGra
   call.launch(params);
 
   const auto add_up = [&](const Tensor& total, const Tensor& partials) {
-    if (!total.defined()) return;
+    if (!total.defined() || total.is_alias_of(partials)) return;
     Tensor flat = total.view({extent.cols});
     if (total.scalar_type() == opmath) {
       at::sum_out(flat, partials, 0);
