@@ -89,6 +89,8 @@ struct WorkList {
     return (rows + tile_rows - 1) / tile_rows;
   }
 
+  TORCH_EXT_HOST_DEVICE int max_work_tiles(int heads) const { return capacity * heads; }
+
   void cut_queries(const Sequences<int>& sequences, int tile) {
     cut(sequences, sequences.query_rows, sequences.max_queries, tile, 0);
   }
@@ -112,7 +114,8 @@ struct WorkList {
 };
 
 struct AttentionProblem {
-  static constexpr int kMaxLength = 1 << 29;  // so that sums of lengths fit an int
+  static constexpr int kMaxLength = 1 << 29;                  // so that sums of lengths fit an int
+  static constexpr int64_t kMaxRowStride = int64_t{1} << 34;  // exclusive; see wgmma_common.cuh
 
   Dtype dtype;
   MatrixUnit unit;
@@ -126,7 +129,8 @@ struct AttentionProblem {
   uint8_t* remainder;
   float* stats;  // a SoftmaxStats, which stands for the LSE, for each query; dense
   Dropout dropout;
-  ScoreModifiers<float, AttentionMasks> modifiers;  // the scale is positive
+  // The scale must be positive, as a row's maximum is taken before scaling.
+  ScoreModifiers<float, AttentionMasks> modifiers;
   // Scratch: the TileScheduler's counter. Null where all work tiles cost the same.
   uint32_t* tiles_claimed;
 

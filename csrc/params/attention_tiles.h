@@ -139,7 +139,8 @@ class AttentionTiles {
   static constexpr int kQueries = kConfig.queries, kKeys = kConfig.keys;
   static constexpr int kQueryStages = kConfig.query_stages, kKeyStages = kConfig.key_stages;
   static constexpr int kWarpRows = kConfig.warp_rows;
-  static constexpr int kWarps = (kIsBackward ? kKeys : kQueries) / kWarpRows;  // but the producer's
+  // The warps that compute. wgmma adds a producer warpgroup.
+  static constexpr int kWarps = (kIsBackward ? kKeys : kQueries) / kWarpRows;
   static constexpr int kMaskCols = kConfig.mask_cols;
   static constexpr int kSubTileQueries = kConfig.sub_tile_queries;
   static constexpr int kProducerRegisters = kConfig.producer_registers;

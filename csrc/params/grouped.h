@@ -5,6 +5,7 @@
 #pragma once
 
 #include "params/matrix_unit.h"
+#include "params/offsets.h"
 #include "params/rows.h"
 
 namespace torch_ext {
@@ -53,9 +54,7 @@ struct GroupedProblem {
 // The first launch: it checks the ends, and lists the M tiles.
 struct GroupedPlan {
   GroupedProblem problem;
-  const void* ends;  // [groups]
-  int64_t ends_stride;
-  bool ends_are_int64;  // or else int32
+  Offsets ends;  // [groups]
   bool allow_trailing;
 };
 

@@ -5,6 +5,7 @@
 // the rows. Either way the kernels work on one Item at a time, and do not know which it came from.
 #pragma once
 
+#include "params/offsets.h"
 #include "params/window.h"
 
 namespace torch_ext {
@@ -31,30 +32,18 @@ struct Item {
   }
 };
 
-// The offsets of a packed batch's queries, or of its keys, as the caller gave them.
-struct Offsets {
-  const void* data = nullptr;  // null in a padded batch
-  int64_t stride = 1;
-  bool is_int64 = false;  // or else int32
-
-  TORCH_EXT_HOST_DEVICE int64_t operator[](int64_t index) const {
-    return is_int64 ? static_cast<const int64_t*>(data)[index * stride]
-                    : static_cast<const int32_t*>(data)[index * stride];
-  }
-};
-
 template <class Index>
 struct Sequences {
   // A packed batch ends with two items more: the queries past the last offset, which see no key,
   // and then the keys past the last offset, which no query sees. So all those rows get zeros.
   static constexpr int kTrailingItems = 2;
 
-  Index count;                 // but for the trailing items
+  Index count;                 // of sequences, not counting the trailing items
   Index query_rows, key_rows;  // of the tensors
   Index max_queries, max_keys;
   // In a packed batch, it counts from the diagonal that ends at each item's last query and key.
   Window<Index> window;
-  Offsets query_offsets, key_offsets;
+  Offsets query_offsets, key_offsets;  // without data in a padded batch
 
   TORCH_EXT_HOST_DEVICE bool is_packed() const { return query_offsets.data != nullptr; }
 

@@ -159,13 +159,12 @@ def test_lse(device, dtype, by_formula):
         return torch.cat([*lse, torch.zeros(2, 2, dtype=dtype)], 1)
 
     out, lse = torch.func.vjp(attend, query)[0] if by_formula else attend(query.requires_grad_())
-    wide = torch.promote_types(dtype, torch.float32)
-    assert (out.shape, lse.dtype, lse.requires_grad) == (query.shape, wide, False)
-    results = (lse.cpu(), reference(torch.float64), reference(wide))
+    assert (out.shape, lse.dtype, lse.requires_grad) == (query.shape, torch.float32, False)
+    results = (lse.cpu(), reference(torch.float64), reference(torch.float32))
     sees_no_key = results[1] == -torch.inf
     assert sees_no_key.any()
     assert torch.equal(results[0] == -torch.inf, sees_no_key)
-    assert_within_tolerance(*({"lse": each[~sees_no_key]} for each in results), wide)
+    assert_within_tolerance(*({"lse": each[~sees_no_key]} for each in results), torch.float32)
 
 
 def test_a_request_without_lse_gives_only_the_output():

@@ -145,7 +145,7 @@ Status backward_with_mma(AttentionBackward params, Stream stream) {
     using Tiles = TilesFor<kHeadDim>;
     using Shared = Storage<T, kHeadDim>;
     TORCH_EXT_RETURN_IF_ERROR(prepare_backward(params, Tiles::kKeys, stream));
-    const int ctas = params.key_parts.capacity * problem.key_heads;
+    int ctas = params.key_parts.max_work_tiles(problem.key_heads);
     // A split takes its key tiles in successive launches, since the kernel has no registers left
     // for such a loop. Without splits there is one launch.
     int key = 0;
@@ -154,7 +154,10 @@ Status backward_with_mma(AttentionBackward params, Stream stream) {
       TORCH_EXT_RETURN_IF_ERROR(
           launch_with_shared<Shared>(kernel, ctas, Shared::kThreads, stream, params, key));
       key += params.key_parts.max_parts * Tiles::kKeys;
-    } while (key < problem.sequences.max_keys);
+      // The splits come first in the list, and any keys past the last offset are done.
+      ctas = std::min<int64_t>(
+          ctas, int64_t{problem.sequences.count} * params.splits * problem.key_heads);
+    } while (ctas > 0 && key < problem.sequences.max_keys);
     return cudaSuccess;
   });
 }

@@ -30,7 +30,7 @@ struct QueryMetadata {
 template <class T, int kHeadDim>
 struct Storage {
   using Tiles = TilesFor<kHeadDim>;
-  static_assert(Tiles::kWarps == kConsumerWarps);
+  static_assert(Tiles::kWarps == kConsumerWarps && Tiles::kWarpRows == 16);
 
   Tile<T, Tiles::kKeys, kHeadDim> key[Tiles::kKeyStages], value[Tiles::kKeyStages];
   Tile<T, Tiles::kQueries, kHeadDim> query[Tiles::kQueryStages], grad_out[Tiles::kQueryStages];
@@ -142,7 +142,8 @@ __device__ __forceinline__ bool consume_tile(Storage<T, kHeadDim>& shared,
   // only one panel they alternate, and the other goes on: its softmax overlaps this one's GEMM.
   const int col = (consumer + step) % kConsumers * kPanelCols;
   const uint32_t stored_barrier = 1 + step % 2, own_barrier = 3 + consumer;
-  // wgmma will read dS, and TMA will overwrite the terms.
+  // Orders our stores of dS before the wgmma that reads it, and our reads of the terms before the
+  // TMA load that overwrites them.
   cccl::fence_proxy_async(cccl::space_shared);
   if (col < kHeadDim) {
     ptx::sync_threads(stored_barrier, kConsumers * kWarpgroup);
@@ -206,7 +207,7 @@ Status backward_with_wgmma(AttentionBackward params, Stream stream) {
     TORCH_EXT_RETURN_IF_ERROR(encode_head_map(maps.grad_out, problem, params.grad_out,
                                               problem.heads, problem.sequences.query_rows,
                                               Tiles::kQueries));
-    const int work_tiles = params.key_parts.capacity * problem.key_heads;
+    const int work_tiles = params.key_parts.max_work_tiles(problem.key_heads);
     return launch_specialised<Storage<T, kHeadDim>>(attention_backward_wgmma<T, kHeadDim>,
                                                     work_tiles, problem.multiprocessors, stream,
                                                     params, maps);

@@ -93,9 +93,9 @@ __global__ __launch_bounds__(kThreads<kHeadDim>) void attention_forward_mma(
 Status forward_with_mma(AttentionProblem problem, Stream stream) {
   return dispatch_tiles(problem, [&]<class T, int kHeadDim>() -> Status {
     TORCH_EXT_RETURN_IF_ERROR(prepare_forward(problem, TilesFor<kHeadDim>::kQueries, stream));
-    return launch_with_shared<Storage<T, kHeadDim>>(attention_forward_mma<T, kHeadDim>,
-                                                    problem.query_tiles.capacity * problem.heads,
-                                                    kThreads<kHeadDim>, stream, problem);
+    return launch_with_shared<Storage<T, kHeadDim>>(
+        attention_forward_mma<T, kHeadDim>, problem.query_tiles.max_work_tiles(problem.heads),
+        kThreads<kHeadDim>, stream, problem);
   });
 }
 

@@ -23,7 +23,7 @@ struct alignas(8) KeyMetadata {
 template <class T, int kHeadDim>
 struct Storage {
   using Tiles = TilesFor<kHeadDim>;
-  static_assert(Tiles::kWarps == kConsumerWarps);
+  static_assert(Tiles::kWarps == kConsumerWarps && Tiles::kWarpRows == 16);
 
   Tile<T, Tiles::kQueries, kHeadDim> query[Tiles::kQueryStages];
   Tile<T, Tiles::kKeys, kHeadDim> key[Tiles::kKeyStages], value[Tiles::kKeyStages];
@@ -112,7 +112,8 @@ __device__ __forceinline__ void consume(Storage<T, kHeadDim>& shared,
       shared.keys.release(step);
       softmax.step(scores, queries(), keys.kind & ~kIsLastTile, keys.first_key, dropout, keep);
     };
-    // Only the branch for dropout keeps ptxas from hoisting this wait above the exponentials.
+    // ptxas would hoist this wait above the exponentials and lose the overlap. The branch for
+    // dropout in the softmax step prevents that.
     const auto finish_values = [&] {
       finish_wgmma_groups(out, p);
       shared.values.release(step - 1);
@@ -159,9 +160,9 @@ Status forward_with_wgmma(AttentionProblem problem, Stream stream) {
     TORCH_EXT_RETURN_IF_ERROR(prepare_forward(problem, Tiles::kQueries, stream));
     OperandMaps maps;
     TORCH_EXT_RETURN_IF_ERROR(maps.encode<Tiles>(problem));
-    return launch_specialised<Storage<T, kHeadDim>>(attention_forward_wgmma<T, kHeadDim>,
-                                                    problem.query_tiles.capacity * problem.heads,
-                                                    problem.multiprocessors, stream, problem, maps);
+    return launch_specialised<Storage<T, kHeadDim>>(
+        attention_forward_wgmma<T, kHeadDim>, problem.query_tiles.max_work_tiles(problem.heads),
+        problem.multiprocessors, stream, problem, maps);
   });
 }
 

@@ -1,6 +1,7 @@
 // Backward's elementwise work between its GEMMs, on a warp's 16 keys by a tile of queries, and its
-// epilogue. With M the dropout's 0 or 1, * an elementwise product and delta = rowsum(dO * O):
+// epilogue. With M the dropout's 0 or 1, * an elementwise product and p the rate:
 //
+//   delta = (1 - p) rowsum(dO * O)
 //   dP = dO V^T     dS = (P * M) * dP - P * delta
 //   dV = (P * M)^T dO     dK = dS^T Q     dQ = dS K
 //
@@ -13,6 +14,9 @@
 #include "cuda/ptx/global.cuh"
 
 namespace torch_ext::cuda::attention {
+
+// A warp's lanes hold a tile's terms in pairs, and four warps of 16 rows cover its dQ.
+static_assert(kBackwardTileQueries == 64);
 
 // From one array of QueryTerms, the value for the query of this lane's element [group][i].
 __device__ __forceinline__ float term_of(const float* terms, int group, int i) {
@@ -120,7 +124,7 @@ class GradQueryAccum {
   static constexpr int kFloats = kBackwardTileQueries * kHeadDim;
 
   __device__ static GradQueryAccum of(const AttentionBackward& params, int split, int64_t tile) {
-    const int64_t tiles = params.problem.query_tiles.capacity * params.problem.heads;
+    const int64_t tiles = params.problem.query_tiles.max_work_tiles(params.problem.heads);
     return {params.grad_query_accum + ((params.splits > 0 ? split * tiles : 0) + tile) * kFloats};
   }
 

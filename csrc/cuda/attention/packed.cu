@@ -1,8 +1,10 @@
 // The launch before a pass over a packed batch: it checks the offsets, and lists the work tiles.
 //
-// One CTA, with a thread for each sequence. The assertions stand here because a call would
-// serialise the main kernel's wgmma, and because they must stop every CTA of that kernel from
-// writing.
+// One CTA, with a thread for each sequence. The assertions stand here because they must stop every
+// CTA of the main kernel from writing, and because their call to __assert_fail would make ptxas
+// serialise its wgmma.
+#include <climits>
+
 #include "cuda/attention/launch.cuh"
 #include "cuda/common/check.cuh"
 
@@ -74,22 +76,25 @@ __global__ __launch_bounds__(kPlanThreads) void attention_plan(
 #pragma unroll 1
     for (int part = 0; part < listed.parts; ++part) list.items[listed.first_part + part] = listed;
   };
-#pragma unroll 1
-  for (int index = threadIdx.x; index < problem.sequences.items(); index += kPlanThreads) {
+  const auto list_item = [&](int index, int most_key_parts) {
     ListedItem listed{problem.sequences[index]};
     const Item<int>& item = listed.item;
     listed.parts = query_tiles.count_tiles(item.queries.length);
     listed.first_query_tile = listed.first_part = atomicAdd(&listed_queries, listed.parts);
     append(query_tiles, listed);
-    if (key_parts.items == nullptr) continue;
-    // Keys that no query sees add to no dQ, and so need no order. They may also exceed max_keys.
-    const int tiles = key_parts.count_tiles(item.keys.length);
-    listed.parts = splits > 0 && item.queries.length > 0 ? min(splits, tiles) : tiles;
+    if (key_parts.items == nullptr) return;
+    listed.parts = min(most_key_parts, key_parts.count_tiles(item.keys.length));
     listed.first_part = atomicAdd(&listed_keys, listed.parts);
     append(key_parts, listed);
-  }
+  };
+  const int last = problem.sequences.items() - 1;
+#pragma unroll 1
+  for (int index = threadIdx.x; index < last; index += kPlanThreads)
+    list_item(index, splits > 0 ? splits : INT_MAX);
   __syncthreads();
   if (threadIdx.x != 0) return;
+  // The keys past the last offset may exceed max_keys. They add to no dQ, and so need no splits.
+  list_item(last, INT_MAX);
   *query_tiles.size = listed_queries;
   if (key_parts.items != nullptr) *key_parts.size = listed_keys;
   if (problem.tiles_claimed != nullptr) *problem.tiles_claimed = 0;

@@ -162,7 +162,7 @@ Status prepare_pass(const AttentionProblem& problem, Stream stream, const WorkLi
 }
 
 int count_query_tiles(const AttentionProblem& problem) {
-  return problem.query_tiles.capacity * problem.heads;
+  return problem.query_tiles.max_work_tiles(problem.heads);
 }
 
 }  // namespace

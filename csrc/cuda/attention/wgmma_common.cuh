@@ -16,9 +16,10 @@ namespace torch_ext::cuda::attention {
 //   4           kPackedRows                    kWrapStride - row_stride
 //
 // The sum is (offset + row) * row_stride, plus kPackedRows * kWrapStride, which is 0 modulo 2^64.
-// Triton's ragged descriptors (triton/tools/ragged_tma.py) rest on the same wraparound.
-constexpr int kPackedRows = 1 << 30;
-constexpr int64_t kWrapStride = int64_t{1} << 38;  // in bytes, still under TMA's limit of 2^40
+// Triton's ragged descriptors (triton/tools/ragged_tma.py) rest on the same wraparound, which
+// NVIDIA does not document. So the constants are theirs, which are known to work on an H100.
+constexpr int kPackedRows = 1 << 30, kAnyCoordinate = 0x7fff0000;
+constexpr int64_t kWrapStride = AttentionProblem::kMaxRowStride;
 static_assert(AttentionProblem::kMaxLength < kPackedRows);
 
 // A map for load_rows, of a tensor with `heads` and `rows`, into tiles of `tile_rows`.
@@ -34,7 +35,7 @@ inline Status encode_head_map(CUtensorMap& map, const AttentionProblem& problem,
   const int64_t row_stride = rows > 1 ? tensor.row_stride : tensor.head_dim;
   return encode_map(map, {tensor.data,
                           problem.dtype,
-                          {tensor.head_dim, kPackedRows, heads, rows + 1, kPackedRows + 1},
+                          {tensor.head_dim, kPackedRows, heads, kAnyCoordinate, kAnyCoordinate},
                           {row_stride, tensor.head_stride, row_stride, kWrapStride - row_stride},
                           tile_rows,
                           /*rank=*/5});

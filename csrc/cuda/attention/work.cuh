@@ -2,6 +2,7 @@
 //
 // Forward, a work tile is one tile of a head's queries, and its loop goes over the key tiles.
 // Backward, a work tile is one tile of a key head's keys, and its loop goes over the query tiles.
+// With splits it is several such tiles, one after another.
 #pragma once
 
 #include "cuda/common/fragment.cuh"
@@ -37,7 +38,7 @@ struct Head {
 struct WorkTile : ListedItem {
   int head, part;
 
-  // The grid of a packed batch has more CTAs than this.
+  // The number of work tiles. For a packed batch the host knows only an upper bound.
   __device__ static uint32_t count(const WorkList& list, uint32_t heads) {
     return heads * (list.size != nullptr ? __ldg(list.size) : list.capacity);
   }

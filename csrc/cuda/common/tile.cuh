@@ -13,8 +13,7 @@ namespace torch_ext::cuda {
 
 constexpr int kPanelCols = 64;
 
-// Which dimension of a GEMM's operand runs along a tile's rows, and so is contiguous: K, or else
-// the M of A or the N of B.
+// Which dimension of a GEMM's operand is contiguous in a tile: K, or else A's M or B's N.
 enum class Major { K, MN };
 
 // Dynamic shared memory, as a struct that is aligned for tiles.

@@ -15,10 +15,7 @@ constexpr int kThreads = 1024;
 
 // Where a group begins, and so where the one before it ends.
 __device__ int64_t begin_of(const GroupedPlan& p, int group) {
-  if (group == 0) return 0;
-  const int64_t index = (group - 1) * p.ends_stride;
-  return p.ends_are_int64 ? static_cast<const int64_t*>(p.ends)[index]
-                          : static_cast<const int32_t*>(p.ends)[index];
+  return group == 0 ? 0 : p.ends[group - 1];
 }
 
 // The whole CTA gets the answer, and one thread raises the assertion.

@@ -54,7 +54,7 @@ Attention check_arguments(const Call& call, const Tensor& query, const Tensor& k
                 keys = call.is_meta() ? 0 : key.size(2);
   softmax.window = check_window(call, window_left, window_right, std::max(queries, keys));
   if (call.is_meta()) return attention;
-  softmax.modifiers.scale = scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(3))));
+  softmax.modifiers.scale = scale_or_default(scale, query.size(3));
   if (causal != 0) softmax.window.upper = 0;
   if (causal == 2) softmax.window = softmax.window.shifted(keys - queries);
   return attention;

@@ -153,8 +153,7 @@ std::array<Tensor, 3> AttentionBlock::split(const Tensor& projected,
 
 Attention AttentionBlock::attention(const BlockState& state) const {
   const auto [query, key, value] = split(state.projected, state.projected_memory);
-  Softmax softmax{.modifiers = {.scale = options_.scale.value_or(
-                                    1 / std::sqrt(std::max<int64_t>(1, query.size(3))))},
+  Softmax softmax{.modifiers = {.scale = scale_or_default(options_.scale, query.size(3))},
                   .dropout = options_.dropout.use(0)};
   softmax.dropout.stored = state.stored.keep;
   if (options_.is_causal) softmax.window = Window<int64_t>::causal_upper_left();

@@ -2,6 +2,9 @@
 // views with any strides, so packed projections are read and their gradients written in place.
 #pragma once
 
+#include <cmath>
+
+#include "ops/common/offsets.h"
 #include "ops/softmax/softmax_dropout.h"
 #include "params/sequences.h"
 
@@ -32,6 +35,9 @@ struct Attention {
 
   std::optional<Packing> packing;  // with it there are no masks, and nothing is stored
 
+  // The query heads that share a key head.
+  int64_t group_size() const { return query.size(1) / key.size(1); }
+
   template <class Index = int64_t>
   Sequences<Index> sequences() const {
     const auto query_rows = static_cast<Index>(query.size(2)),
@@ -40,20 +46,20 @@ struct Attention {
     if (!packing)
       return {
           static_cast<Index>(query.size(0)), query_rows, key_rows, query_rows, key_rows, window};
-    const auto describe = [](const Tensor& offsets) {
-      return Offsets{offsets.const_data_ptr(), offsets.stride(0),
-                     offsets.scalar_type() == at::kLong};
-    };
     return {.count = static_cast<Index>(packing->query_offsets.size(0) - 1),
             .query_rows = query_rows,
             .key_rows = key_rows,
             .max_queries = static_cast<Index>(packing->max_queries),
             .max_keys = static_cast<Index>(packing->max_keys),
             .window = window,
-            .query_offsets = describe(packing->query_offsets),
-            .key_offsets = describe(packing->key_offsets)};
+            .query_offsets = offsets_of(packing->query_offsets),
+            .key_offsets = offsets_of(packing->key_offsets)};
   }
 };
+
+inline double scale_or_default(std::optional<double> scale, int64_t head_size) {
+  return scale.value_or(1 / std::sqrt(std::max<int64_t>(1, head_size)));
+}
 
 // The argument window_size, whose diagonal starts at the first query and key. No sequence of
 // queries or keys is longer than `longest`.

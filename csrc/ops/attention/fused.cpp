@@ -13,6 +13,11 @@ namespace {
 
 constexpr int kBlockSize = BlockMask::kBlockSize;
 
+// A block mask's keys are padded to whole tiles.
+int64_t count_key_blocks(int64_t keys) {
+  return ceil_div(keys, kMaxTileKeys) * (kMaxTileKeys / kBlockSize);
+}
+
 // Each split of the keys costs an fp32 partial of dQ.
 constexpr int64_t kMaxSplits = 16;
 
@@ -43,7 +48,7 @@ class Pass {
                .multiprocessors = device::multiprocessor_count(call.device),
                .heads = size(attention.query, 1),
                .key_heads = size(attention.key, 1),
-               .group_size = size(attention.query, 1) / size(attention.key, 1),
+               .group_size = static_cast<int>(attention.group_size()),
                .sequences = attention.sequences<int>(),
                .query = read(attention.query),
                .key = read(attention.key),
@@ -68,7 +73,9 @@ class Pass {
   }
 
   HeadTensor read(const Tensor& tensor) {
-    return describe(has_aligned_rows(tensor) ? tensor : call_.dense(tensor, call_.type));
+    const bool is_readable =
+        has_aligned_rows(tensor) && tensor.stride(2) < AttentionProblem::kMaxRowStride;
+    return describe(is_readable ? tensor : call_.dense(tensor, call_.type));
   }
 
   template <class Element>
@@ -111,8 +118,7 @@ class Pass {
     block_mask.batch = std::max<int>(block_mask.batch, values.size(0));
     block_mask.heads = std::max<int>(block_mask.heads, values.size(1));
     block_mask.query_blocks = ceil_div(values.size(2), kBlockSize);
-    block_mask.key_blocks =
-        ceil_div(problem.sequences.max_keys, kMaxTileKeys) * (kMaxTileKeys / kBlockSize);
+    block_mask.key_blocks = count_key_blocks(problem.sequences.max_keys);
   }
 
   Call& call_;
@@ -130,8 +136,7 @@ bool fits_32_bits(const Attention& attention) {
   const int64_t queries = sizes[2], keys = attention.key.size(2),
                 count = attention.sequences().count;
   if (std::max({queries, keys, count}) >= AttentionProblem::kMaxLength) return false;
-  const double query_blocks = ceil_div(queries, kBlockSize),
-               key_blocks = ceil_div(keys, kBlockSize) + 1;
+  const double query_blocks = ceil_div(queries, kBlockSize), key_blocks = count_key_blocks(keys);
   double most = static_cast<double>(sizes[0] * sizes[1]) * std::max(query_blocks, key_blocks);
   if (attention.packing) most += static_cast<double>(count) * sizes[1];
   for (const Mask& mask : attention.softmax.modifiers.masks) {
@@ -210,13 +215,19 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
         {sequences.count, problem.heads, sequences.query_rows, sequences.key_rows}));
   }
   if (at::globalContext().deterministicAlgorithms()) {
+    // A packed batch's work may lie in a few long sequences, however many short ones it has.
+    const int64_t longest = std::max(1, sequences.max_keys);
+    const int64_t items =
+        sequences.is_packed()
+            ? std::min<int64_t>(sequences.count, ceil_div(sequences.key_rows, longest))
+            : sequences.count;
     const int64_t to_fill_gpu =
-        ceil_div(problem.multiprocessors, std::max(1, sequences.count) * problem.key_heads);
+        ceil_div(problem.multiprocessors, std::max<int64_t>(1, items) * problem.key_heads);
     params.splits = std::min({to_fill_gpu, kMaxSplits, ceil_div(sequences.max_keys, kMaxTileKeys)});
   }
   params.key_parts.cut_keys(sequences, kMinTileRows, params.splits);
   pass.allocate(params.key_parts);
-  const int64_t tiles = int64_t{problem.query_tiles.capacity} * problem.heads;
+  const int64_t tiles = problem.query_tiles.max_work_tiles(problem.heads);
   params.terms = pass.scratch<QueryTerms>(tiles);
   params.grad_query_accum = pass.scratch<float>(params.partials() * tiles * kBackwardTileQueries *
                                                 problem.tile_head_dim());

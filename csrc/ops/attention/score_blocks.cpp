@@ -174,7 +174,7 @@ ScoreBlock::ScoreBlock(const Attention& attention, const Item<int64_t>& first_it
       items_{first_item.batch, items},
       heads_(heads),
       queries_(queries) {
-  const int64_t group = attention.query.size(1) / attention.key.size(1);
+  const int64_t group = attention.group_size();
   key_heads_ = {heads.first / group, ceil_div(heads.count, group)};
   starts_keys_ = heads.first % group == 0 && queries.first == 0;
   ends_keys_ = heads.end() % group == 0 && queries.end() == item_.queries.length;

@@ -1,7 +1,6 @@
 // varlen_attn: attention within the sequences of a packed batch. It checks the arguments, and hands
 // the tensors to the attention core as a batch of one.
 #include <algorithm>
-#include <cmath>
 #include <span>
 
 #include "ops/attention/core.h"
@@ -88,7 +87,7 @@ Attention check_arguments(Call& call, const Tensor& query, const Tensor& key, co
                   .dropout = check_dropout(call, "dropout_p", p, or_undefined(dropout_seed))};
   if (call.is_meta()) return {};
 
-  softmax.modifiers.scale = scale.value_or(1 / std::sqrt(std::max<int64_t>(1, query.size(2))));
+  softmax.modifiers.scale = scale_or_default(scale, query.size(2));
   Packing packing{queries.read_offsets(call), keys.read_offsets(call), queries.longest(),
                   keys.longest()};
   if (cu_seq_q.is_same(cu_seq_k)) packing.key_offsets = packing.query_offsets;

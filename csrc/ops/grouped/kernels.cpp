@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "ops/common/offsets.h"
 #include "ops/common/tensor_cores.h"
 #include "params/grouped.h"
 
@@ -52,9 +53,7 @@ Tensor plan(Call& call, const Groups& groups, GroupedProblem& problem) {
                                 (type == at::kInt || type == at::kLong);
   const Tensor ends = is_read_in_place ? groups.ends : call.dense(groups.ends, at::kLong);
   launch_on_gpu(call, GroupedPlan{.problem = problem,
-                                  .ends = ends.const_data_ptr(),
-                                  .ends_stride = ends.stride(0),
-                                  .ends_are_int64 = ends.scalar_type() == at::kLong,
+                                  .ends = offsets_of(ends),
                                   .allow_trailing = groups.allow_trailing});
   return scratch;
 }

@@ -123,9 +123,8 @@ def varlen_attn(
             whenever it is not 0, so pass 0 for evaluation.
 
     Returns:
-        `out`, `[Tq, H, Dv]`, of the type of `query`, or `(out, lse)`. `lse` is `[H, Tq]`, in fp32
-        or for fp64 inputs fp64, and has no gradient. A query that sees no key gives zeros, and an
-        `lse` of -inf.
+        `out`, `[Tq, H, Dv]`, of the type of `query`, or `(out, lse)`. `lse` is `[H, Tq]`, in fp32,
+        and has no gradient. A query that sees no key gives zeros, and an `lse` of -inf.
 
     Example:
         >>> q, k, v = torch.randn(3, 12, 4, 64)
@@ -152,7 +151,7 @@ def varlen_attn(
     results: tuple[Tensor, Tensor] = varlen_op(
         *tensors, seed, max_q, max_k, p, scale, *window, returns_lse
     )
-    return results if returns_lse else results[0]
+    return (results[0], results[1].float()) if returns_lse else results[0]
 
 
 def _check_layouts(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> None:
