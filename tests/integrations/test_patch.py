@@ -260,7 +260,7 @@ def test_each_skip_has_its_reason_and_the_report_prints_them():
             """A name that the drop-in needs."""
 
     wrapped = torch.nn.RMSNorm(4)
-    wrapped.forward = wrapped.forward
+    wrapped.forward = torch.nn.RMSNorm(4).forward
     model = torch.nn.ModuleDict(
         {
             "stack": torch.nn.Sequential(*(torch.nn.RMSNorm(4) for _ in range(3))),

@@ -211,7 +211,7 @@ def test_gradient_checkpointing_repeats_the_dropout(family, reentrant):
     model = build(family, **{"attn_pdrop" if family == "gpt2" else "attention_dropout": 0.5})
     torch_ext.patch(model)
     repeating = copy.deepcopy(model)
-    repeating.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    repeating.activation_checkpointing_enable({"use_reentrant": reentrant})
     for each in (model, repeating):
         torch.manual_seed(1)
         each(**batch()).loss.backward()

@@ -162,7 +162,7 @@ def test_hooks_in_a_layer_see_packed_tokens_and_those_on_embeddings_padded_ones(
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(family, reentrant):
     plain, patched = unpadded_copy(build(family))
-    patched.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    patched.activation_checkpointing_enable({"use_reentrant": reentrant})
     assert attention_calls(patched, **labelled()) == [20, 20]
     for model in (plain, patched):
         model(**labelled()).loss.backward()

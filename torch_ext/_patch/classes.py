@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any, ClassVar, NoReturn, SupportsIndex
 
 from torch.nn import Module
@@ -33,7 +34,7 @@ class DropIn:
 def stock_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
     """Runs the code that `module` had before it was patched.
 
-    It may have been unpatched since: a wrapper, such as accelerate's, keeps the method it wrapped.
+    It may have been unpatched since: a wrapper around `forward` keeps the method that it wrapped.
     """
     cls = type(module)
     return getattr(cls, "_stock_class", cls).forward(module, *args, **kwargs)
@@ -56,7 +57,7 @@ def swap_class(module: Module, drop_in: type[DropIn]) -> str | None:
     """Gives `module` the methods of `drop_in`, or says why not."""
     if isinstance(module, drop_in):
         return None
-    if "forward" in vars(module):
+    if is_forward_replaced(module):
         return "its forward has been replaced on the instance"
     if reason := unsupported_weights(module):
         return reason
@@ -64,12 +65,45 @@ def swap_class(module: Module, drop_in: type[DropIn]) -> str | None:
     if parametrize.is_parametrized(module):
         # PyTorch's own class stays outermost, where remove_parametrizations looks for it.
         new = type(type(module).__name__, (new,), dict(vars(type(module))))
-    module.__class__ = new
+    _set_class(module, new)
     return None
 
 
 def restore_class(module: Module) -> None:
-    module.__class__ = _without_drop_in(type(module))
+    if isinstance(module, DropIn):
+        _set_class(module, _without_drop_in(type(module)))
+
+
+def _set_class(module: Module, cls: Any) -> None:
+    """A method of the old class that the instance holds becomes that of the new one."""
+    held = [name for name in ("forward", "_old_forward") if _holds_own_forward(module, name)]
+    module.__class__ = cls
+    vars(module).update({name: MethodType(cls.forward, module) for name in held})
+
+
+def _holds_own_forward(module: Module, name: str) -> bool:
+    method = module.__dict__.get(name)
+    if not isinstance(method, MethodType):
+        return False
+    return method.__func__ is type(module).forward and method.__self__ is module
+
+
+def is_forward_replaced(module: Module) -> bool:
+    """Whether a call may miss the `forward` of the module's class.
+
+    accelerate's hooks only move tensors around `_old_forward`. When they are removed, that method
+    stays on the instance as `forward`.
+    """
+    name = "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
+    return name in module.__dict__ and not _holds_own_forward(module, name)
+
+
+def unwrapped(module: Any) -> Any:
+    """What torch.compile, activation checkpointing or the first FSDP holds."""
+    for name in ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"):
+        if name in module._modules:
+            return unwrapped(module._modules[name])
+    return module
 
 
 def _without_drop_in(cls: Any) -> type:
@@ -124,8 +158,8 @@ def _make_class(cls: type, drop_in: type, methods: tuple[tuple[str, object], ...
         "_stock_class": cls,
         "_stock_methods": methods,
     }
-    # Only for torch.nn's LSTM, attention and RMSNorm. FSDP has such a table too, from which a
-    # patched module gets the stock class back if a stock module was sharded before it.
+    # Only torch.nn's LSTM, attention and RMSNorm pass for stock. FSDP2 caches its classes by class,
+    # so a patched layer that did would lose its patch once a stock layer had been sharded.
     is_leaf = issubclass(drop_in, Module) and type(cls) is type
     return (_PassesForStock if is_leaf else type)(cls.__name__, (drop_in, cls), namespace)
 

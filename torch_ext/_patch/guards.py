@@ -3,7 +3,7 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch_ext._ops.common.arguments import FLOAT_TYPES
 from torch_ext._ops.common.backends import describe_gpu
 from torch_ext._ops.common.compiler import PLAIN_TYPES, untraced
 from torch_ext._ops.common.formula import needs_formula
+from torch_ext._patch.classes import is_forward_replaced
 
 
 def kernels_take(*tensors: object, sharded: bool = False) -> bool:
@@ -106,11 +107,32 @@ def can_be_fused(submodule: Any, forwards: tuple[Callable[..., Any], ...]) -> bo
     """Whether a kernel may do the work of `submodule`, which runs only one of `forwards`."""
     return (
         runs(submodule, forwards)
-        and "forward" not in submodule.__dict__
+        and not (is_forward_replaced(submodule) or "_hf_hook" in submodule.__dict__)
         and not has_hooks(submodule)
         and not (modules._global_forward_hooks or modules._global_forward_pre_hooks)
         and not (modules._global_backward_hooks or modules._global_backward_pre_hooks)
     )
+
+
+def hooks_go_by_row(layers: Iterable[Module]) -> bool:
+    """Whether a library treats the batch's rows apart in these layers, so they must stay rows.
+
+    Opacus clips each row's gradient. PEFT hooks its adapters for the length of a call in which they
+    differ by row: `adapter_names`, aLoRA and X-LoRA.
+    """
+    if "opacus" not in sys.modules and "peft" not in sys.modules:
+        return False
+    for layer in layers:
+        for module in layer.modules():
+            for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
+                if comes_from(hook, "opacus.", "peft."):
+                    return True
+    return False
+
+
+def comes_from(hook: Callable[..., Any], *packages: str) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return (getattr(function, "__module__", None) or "").startswith(packages)
 
 
 def has_hooks(module: Module) -> bool:

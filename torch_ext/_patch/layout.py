@@ -119,9 +119,8 @@ def _read(function: Callable[..., Layout], *arguments: object) -> Layout:
 
 
 def _with_dynamic_counts(function: Callable[..., Layout], *arguments: object) -> Layout:
-    layout = function(
-        *arguments, is_compiled=True
-    )  # So that a full batch has no layout of its own.
+    # With `is_compiled`, a full batch gets the same form of layout as any other, and so its graph.
+    layout = function(*arguments, is_compiled=True)
     counted = layout.offsets if layout.real_tokens is None else layout.real_tokens
     if counted is not None:
         torch._dynamo.maybe_mark_dynamic(counted, 0)
@@ -146,7 +145,7 @@ def unpadded(visible: Tensor, is_causal: bool, is_possible: Tensor | None = None
         return _read(_read_real_tokens, visible, is_causal, is_possible)
     if is_possible is not None:  # One graph cannot hold both layouts.
         return Layout(is_causal, visible)
-    # Models reshape with -1, which needs a token. Any too many lie past the last offset.
+    # Models reshape with -1, which needs a token. One that is padding lies past the last offset.
     count: Any = visible.sum().clamp(min=1).item()
     torch._check(count >= 1)
     torch._check(count <= visible.numel())

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -12,16 +12,19 @@ from torch_ext._patch.classes import (
     DropIn,
     SkipReasons,
     has_stock_methods,
+    is_forward_replaced,
     stock_forward,
     swap_class,
+    unwrapped,
 )
-from torch_ext._patch.guards import kernels_take
+from torch_ext._patch.guards import can_be_fused, forwards_of, hooks_go_by_row, kernels_take
 from torch_ext._patch.layout import STAYS_PADDED, UNPADS, Layout, unpadded
 from torch_ext._patch.residual import add_norm
-from torch_ext._patch.torch_modules import can_attend, changed_method
+from torch_ext._patch.torch_modules import PatchedAttention, can_attend, changed_method
 
 # A layer's branch, with the dropout and the norm that belong to it.
 _Block = tuple[Callable[[Tensor], Tensor], Module, Module]
+_ATTENTION = forwards_of(PatchedAttention)
 
 
 class _EncoderLayer(DropIn):
@@ -38,7 +41,10 @@ class _EncoderLayer(DropIn):
         is_ours = self.training and has_stock_methods(self) and kernels_take(src)
         if not (is_ours or isinstance(src_key_padding_mask, Layout)):
             return stock_forward(self, src, src_mask, src_key_padding_mask, is_causal)
-        attend = _attention(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
+        mask, padding = src_mask, src_key_padding_mask
+        if not can_be_fused(self.self_attn, _ATTENTION):  # Other code gets what PyTorch passes.
+            mask, padding = _additive(mask, src.dtype), _additive(padding, src.dtype)
+        attend = _attention(self.self_attn, None, mask, padding, is_causal)
         blocks = [(attend, self.dropout1, self.norm1), (_mlp(self), self.dropout2, self.norm2)]
         return _run_blocks(src, blocks, self.norm_first)
 
@@ -81,6 +87,12 @@ def _attention(
         return module(x, source, source, need_weights=False, **masks)[0]
 
     return attend
+
+
+def _additive(mask: Any, dtype: torch.dtype) -> Any:
+    if not isinstance(mask, Tensor) or mask.dtype != torch.bool:
+        return mask
+    return torch.zeros_like(mask, dtype=dtype).masked_fill_(mask, -torch.inf)
 
 
 def _mlp(layer: Any) -> Callable[[Tensor], Any]:
@@ -130,6 +142,8 @@ def _layout_of(
         return None
     if not all(can_attend(layer.self_attn, src) for layer in encoder.layers):
         return None
+    if hooks_go_by_row(encoder.layers):
+        return None
     shape = src.shape[:2] if encoder.layers[0].self_attn.batch_first else src.shape[1::-1]
     if padding.shape != shape or not _is_a_mask(padding) or (mask is None and is_causal):
         return None
@@ -153,15 +167,23 @@ def _only_hides(mask: Tensor) -> Tensor:
 
 def _padded_layer(encoder: Any) -> str | None:
     """Why the encoder's layers cannot take packed tokens."""
-    for layer in encoder.layers:
-        if not (isinstance(layer, _EncoderLayer) and has_stock_methods(layer)):
+    for layer in map(unwrapped, encoder.layers):
+        attention = getattr(layer, "self_attn", None)
+        if not _is_ours(layer, _EncoderLayer):
             return "a layer has code of its own"
-        attention = cast(Any, layer).self_attn
-        if not has_stock_methods(attention):
+        if attention is None or not _is_ours(attention, PatchedAttention):
             return "a layer's attention is not patched"
         if attention.bias_k is not None or attention.add_zero_attn:
             return "a layer's attention adds keys"
     return None if len(encoder.layers) else "it has no layers"
+
+
+def _is_ours(module: Module, drop_in: type[DropIn]) -> bool:
+    return (
+        not is_forward_replaced(module)
+        and has_stock_methods(module)
+        and isinstance(module, drop_in)
+    )
 
 
 def patch(model: Module, unpad: bool) -> SkipReasons:

@@ -36,6 +36,11 @@ class PatchedAttention(DropIn, nn.MultiheadAttention):
         is_causal: bool = False,
     ) -> Any:
         if isinstance(key_padding_mask, Layout):  # From an unpadded TransformerEncoder.
+            if need_weights or attn_mask is not None:
+                raise RuntimeError(
+                    "patch: with unpad=True a hook can neither ask attention for its weights nor "
+                    "give it a mask. Call torch_ext.unpatch, and patch without unpad."
+                )
             return self._attend_unpadded(query, key_padding_mask), None
         options = (key_padding_mask, need_weights, attn_mask, average_attn_weights, is_causal)
         if can_attend(self, query, key, value):

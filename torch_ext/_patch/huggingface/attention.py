@@ -49,6 +49,11 @@ def attend(
     """What a marked module calls. Stored models name this function."""
     layout: Layout | None = options.get(LAYOUT)
     if layout is not None:  # The model has checked all that is checked below.
+        if not _is_of_keys_alone(attention_mask):
+            raise RuntimeError(
+                "patch: with unpad=True a hook cannot give attention another mask. "
+                "Call torch_ext.unpatch, and patch without unpad."
+            )
         p, scale = options.get("dropout", 0.0), options.get("scaling")
         return layout.attend(query, key, value, p, scale, options.get("sliding_window")), None
     if (
@@ -62,7 +67,7 @@ def attend(
             bias = options.get("position_bias") if _takes_a_bias(stock) else None
             options = options | {"position_bias": bias}
             return _attend_with_weights(module, query, key, value, attention_mask, **options)
-        if not options.get("output_attentions"):  # Of which transformers warns.
+        if not options.get("output_attentions"):  # The stock function warns of that.
             return _attend_fused(module, query, key, value, attention_mask, **options)
     return stock(module, query, key, value, attention_mask, *args, **options)
 
@@ -96,7 +101,7 @@ def _attend_fused(
     if mask is None:
         # A single query comes last, and sees every key.
         wanted = getattr(module, "is_causal", True) if is_causal is None else is_causal
-        if wanted and query.shape[2] > 1:
+        if wanted and query.shape[2] > 1:  # Under torch.compile, the condition itself is no bool.
             causal = True
     if position_bias is not None:
         mask = _with_bias(mask, position_bias, key.dtype)
@@ -148,6 +153,11 @@ def _is_padding(mask: Tensor, query: Tensor) -> bool:
     if mask.dtype != torch.bool or mask.dim() != 4 or mask.shape[:2] != (query.shape[0], 1):
         return False
     return mask.shape[2] == 1 or mask.stride(2) == 0
+
+
+def _is_of_keys_alone(mask: Tensor | None) -> bool:
+    """Whether `mask` has the form of the one that a model passes down along with its layout."""
+    return mask is not None and mask.dtype == torch.bool and mask.shape[1:-1] == (1, 1)
 
 
 def _with_bias(mask: Tensor | None, bias: Tensor, dtype: torch.dtype) -> Tensor:

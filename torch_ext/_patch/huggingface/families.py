@@ -18,11 +18,11 @@ def _some_layers_slide(config: Any, layer: int) -> Any:
 
 def _some_layers_slide_both_ways(config: Any, layer: int) -> Any:
     reach = _some_layers_slide(config, layer)
-    return None if reach is None else reach + 1
+    return None if reach is None else reach + 1  # ModernBERT's window includes its bounds.
 
 
 class Family(NamedTuple):
-    """Modules go by their paths."""
+    """How a model is built. A path names modules as `get_submodule` does, and -1 is the last."""
 
     layers: str  # From the model to its list of layers.
     attention: str  # From a layer to the module that calls the attention registry.
@@ -71,26 +71,3 @@ def family_of(cls: type) -> tuple[type, Family] | None:
             if is_listed and not hasattr(base, "_stock_class"):
                 return base, family
     return None
-
-
-def modules_along(module: Any, path: str) -> list[Any] | None:
-    """Each module on the path, or None if one is missing. PyTorch's wrappers are looked through."""
-    found = []
-    for name in path.split("."):
-        if name != "-1":
-            module = getattr(module, name, None)
-        else:
-            module = module[-1] if len(module) else None
-        if module is None:
-            return None
-        module = unwrapped(module)
-        found.append(module)
-    return found
-
-
-def unwrapped(module: Any) -> Any:
-    """What torch.compile, activation checkpointing or the first FSDP holds."""
-    for name in ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"):
-        if name in module._modules:
-            return unwrapped(module._modules[name])
-    return module

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import Module, Parameter
 
 # Takes a function that makes sample data of any shape, and returns the reference's result and ours.
 Trial = Callable[[Callable[..., Tensor]], tuple[Any, Any]]
@@ -41,6 +42,14 @@ def code_of(function: Any) -> object:
     siblings = [each for each in inner if each.__globals__ is function.__globals__]
     helpers = [[(s.opname, s.argval) for s in dis.get_instructions(each)] for each in siblings]
     return steps, helpers, code_of(getattr(function, "__wrapped__", None))
+
+
+def with_sample_weights(module: Module, sample: Callable[..., Tensor]) -> Any:
+    """For a trial, whose caller may be building models on meta, in 16 bits or uninitialised."""
+    for owner in module.modules():
+        for name, weight in owner.named_parameters(recurse=False):
+            owner._parameters[name] = Parameter(sample(*weight.shape) / 2)
+    return module.float()
 
 
 def agree(trial: Trial, magnitudes: tuple[float, ...] = (1e-3, 1.0, 30.0)) -> bool:

@@ -29,7 +29,7 @@ from torch_ext._patch.guards import (
     kernels_take,
     runs,
 )
-from torch_ext._patch.huggingface.formulas import agree, code_of, reference
+from torch_ext._patch.huggingface.formulas import agree, code_of, reference, with_sample_weights
 from torch_ext._patch.residual import add_norm, unsupported_norm
 from torch_ext.functional import rms_norm_forward, swiglu, swiglu_packed
 
@@ -204,7 +204,8 @@ def _holds(formula: _Formula, forward: Callable[..., Any]) -> bool:
         # What any of the classes reads. Functions stand for the projections.
         module.weight, module.eps, module.variance_epsilon = sample(6), 1e-6, 1e-6
         module.act_fn = module.activation_fn = torch.nn.SiLU()
-        module.dropout, module.LayerNorm = torch.nn.Dropout(0.0), torch.nn.LayerNorm(6)
+        module.dropout = torch.nn.Dropout(0.0)
+        module.LayerNorm = with_sample_weights(torch.nn.LayerNorm(6), sample)
         module.gate_proj = module.gate_up_proj = module.dense = torch.neg
         module.up_proj, module.down_proj = torch.fliplr, torch.flipud
         inputs = sample(2 if formula in _OUTPUTS else 1, 4, 6)

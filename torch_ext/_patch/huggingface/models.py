@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch.nn import Module
-from transformers import PreTrainedModel
+from transformers import Cache, PreTrainedModel
 
 from torch_ext._ops.common.autocast import autocast_type
 from torch_ext._patch import layout as layouts
@@ -25,10 +25,11 @@ from torch_ext._patch.classes import (
     swap_class,
 )
 from torch_ext._patch.fallbacks import padded_attention_is_ours
-from torch_ext._patch.guards import kernels_take
+from torch_ext._patch.guards import hooks_go_by_row, kernels_take
 from torch_ext._patch.huggingface import attention, unpadding
-from torch_ext._patch.huggingface.families import Family, family_of, modules_along, unwrapped
-from torch_ext._patch.huggingface.formulas import agree
+from torch_ext._patch.huggingface.families import Family, family_of
+from torch_ext._patch.huggingface.formulas import agree, with_sample_weights
+from torch_ext._patch.huggingface.stack import Stack, first_weight, stack_of
 from torch_ext._patch.layout import STAYS_PADDED, UNPADS, Layout
 
 # A call with any other of the model's named arguments, such as a cache, gets transformers' masks.
@@ -37,6 +38,7 @@ _FOLLOWED = ("input_ids", "inputs_embeds", "attention_mask", "token_type_ids", "
 
 class _Model(DropIn):
     _family: ClassVar[Family]
+    _home: ClassVar[str]  # The Python module of the family's class.
     _parameter_names: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -46,7 +48,7 @@ class _Model(DropIn):
         stock = cls._stock_class.forward
         found = family_of(cls._stock_class)
         assert found is not None
-        cls._family = found[1]
+        cls._home, cls._family = found[0].__module__, found[1]
         parameters = list(inspect.signature(stock).parameters.values())[1:]
         cls._parameter_names = tuple(p.name for p in parameters if p.kind != p.VAR_KEYWORD)
 
@@ -91,10 +93,9 @@ def _named_arguments(
     for name in (*model._parameter_names, "is_causal"):
         if name not in _FOLLOWED and name != "use_cache" and call.get(name) is not None:
             return None
-    config = model.config
-    if call.get("output_attentions", config.output_attentions) or hasattr(config, "is_causal"):
+    if any(isinstance(value, Cache) for value in kwargs.values()):  # As `past_key_values`.
         return None
-    return call
+    return None if call.get("output_attentions", model.config.output_attentions) else call
 
 
 def _tokens_of(call: dict[str, Any]) -> Any:
@@ -106,37 +107,32 @@ def _layout_of(model: Any, call: dict[str, Any]) -> Layout | None:
     family, config, tokens = model._family, model.config, _tokens_of(call)
     if not isinstance(tokens, Tensor) or tokens.dim() != 2 + tokens.is_floating_point():
         return None
-    stack = _stack_of(model, family)
-    weight = next(model.parameters(), None)
-    if stack is None or weight is None or tokens.numel() == 0:
+    stack, weight = stack_of(model, family, model._home), first_weight(model)
+    if isinstance(stack, str) or weight is None or tokens.numel() == 0:
         return None
-    layers, attentions, path = stack
     embeddings = tokens if tokens.is_floating_point() else None
     if not kernels_take(embeddings, weight, sharded=True):
         return None
-    if not attention.can_replace(attention.stock_function(attentions[0])):
+    if not attention.can_replace(attention.stock_function(stack.attentions[0])):
         return None
 
-    shape, mask = tokens.shape[:2], call.get("attention_mask")
-    is_causal = config.is_decoder if family.is_causal is None else family.is_causal
-    windows = [family.window(config, index) for index in range(len(layers))]
-    slides = any(window is not None and window < shape[1] for window in windows)
+    shape, mask, is_causal = tokens.shape[:2], call.get("attention_mask"), stack.is_causal
+    slides = any(window is not None and window < shape[1] for window in stack.windows)
     makes_cache = is_causal and _uses_cache(model, call)
+    # A hooked or "eager" model keeps transformers' mask, unless its padding can be dropped.
+    needs_mask = stack.mask_is_hooked() or attention.REGISTRY.name_in(config) != "sdpa"
     visible = None
     if mask is not None:
         if not isinstance(mask, Tensor) or mask.shape != shape:
             return None
-        visible = mask.to(tokens.device, torch.bool)
-        if not makes_cache and _can_unpad(model, layers):
+        visible = mask.to(tokens.device, torch.bool, copy=True)  # Backward reads it too.
+        if not makes_cache and _can_unpad(model, stack):
             # A window counts padded positions, so it would reach further across a dropped hole.
-            layout = layouts.unpadded(
-                visible, is_causal, ~layouts.has_holes(visible) if slides else None
-            )
-            if layout.real_tokens is not None or _hides_masks_from(path, config):
-                return layout
-            return None
+            is_possible = ~layouts.has_holes(visible) if slides else None
+            layout = layouts.unpadded(visible, is_causal, is_possible)
+            return None if layout.real_tokens is None and needs_mask else layout
 
-    if not _hides_masks_from(path, config):
+    if needs_mask:
         return None
     if mask is None and (found := _documents_of(call, family, is_causal, makes_cache)) is not None:
         return found
@@ -182,57 +178,15 @@ def _documents_of(
     return layouts.documents(positions.to(tokens.device).expand(tokens.shape[:2]), is_causal)
 
 
-def _stack_of(model: Any, family: Family) -> tuple[list[Any], list[Any], list[Any]] | None:
-    """The layers, their attention modules, and all the modules through which a mask passes.
-
-    None unless all are transformers' own, and each attention will follow a layout.
-    """
-    path = modules_along(model, family.layers)
-    if path is None or not isinstance(path[-1], torch.nn.ModuleList) or len(path[-1]) == 0:
-        return None
-    layers, attentions = [unwrapped(layer) for layer in path.pop()], []
-    for index, layer in enumerate(layers):
-        inner = modules_along(layer, family.attention)
-        if inner is None or not attention.REGISTRY.is_marked(inner[-1]):
-            return None
-        module, window = inner[-1], family.window(model.config, index)
-        if module.config is not model.config or getattr(module, "sliding_window", window) != window:
-            return None
-        attentions.append(module)
-        path += [layer, *inner]
-    for module in path:
-        if not type(module).forward.__module__.startswith("transformers.models."):
-            return None
-        if "forward" in module.__dict__ and "_hf_hook" not in module.__dict__:  # accelerate's
-            return None
-    return layers, attentions, path
-
-
-def _hides_masks_from(path: list[Any], config: Any) -> bool:
-    """Whether nobody would miss the whole mask: no hook reads it, and no weights are returned."""
-    for module in path:
-        for hook in module._forward_pre_hooks.values():
-            if not getattr(hook, "__module__", "").startswith(("torch.distributed.", "torch_ext.")):
-                return False
-    return attention.REGISTRY.name_in(config) == "sdpa"
-
-
-def _can_unpad(model: Any, layers: list[Any]) -> bool:
-    if not hasattr(model, UNPADS) or _is_chunked(model):
+def _can_unpad(model: Any, stack: Stack) -> bool:
+    if not hasattr(model, UNPADS) or _is_chunked(model) or hooks_go_by_row(stack.layers):
         return False
-    return unpadding.has_hooks(layers, _last_packed(model))
+    return unpadding.has_hooks(stack)
 
 
 def _is_chunked(model: Any) -> bool:
     """Its MLPs then need a number of tokens that the chunks divide."""
     return bool(getattr(model.config, "chunk_size_feed_forward", None))
-
-
-def _last_packed(model: Any) -> Any:
-    """The module after which the padding must be back, if the model does not end with it."""
-    path = model._family.spreads_after
-    found = None if path is None else modules_along(model, path)
-    return None if found is None else found[-1]
 
 
 def patch(model: Module, unpad: bool) -> SkipReasons:
@@ -256,28 +210,32 @@ def _patch_model(model: Any, listed: Any, family: Family, unpad: bool) -> str | 
     cls = type(model)
     if getattr(cls, "_stock_class", cls).forward is not listed.forward:
         return f"{cls.__name__} overrides forward"
-    if (stack := _stack_of(model, family)) is None:
-        return "a layer has code of its own, or attention that is not patched"
+    stack = stack_of(model, family, listed.__module__)
+    if isinstance(stack, str):
+        return stack
     if not _follows_layouts(listed, family):
         return f"this version of transformers has changed {listed.__name__}"
     if reason := swap_class(model, _Model):
         return reason
-    if unpad and not family.can_unpad:
+    if not unpad:
+        return None
+    if not family.can_unpad:
         return f"unpad does not know {listed.__name__}"
-    if unpad and _is_chunked(model):
+    if _is_chunked(model):
         return "it has a chunk_size_feed_forward"
-    if unpad:
-        _mark_for_unpadding(model, stack[0])
+    if model.config.output_attentions:
+        return "its config has output_attentions=True"
+    _mark_for_unpadding(model, stack)
     return None
 
 
-def _mark_for_unpadding(model: Any, layers: list[Any]) -> None:
+def _mark_for_unpadding(model: Any, stack: Stack) -> None:
     unpadding.remove_hooks(model)  # Its last layer may be another by now.
-    unpadding.add_hooks(layers, _last_packed(model))
+    unpadding.add_hooks(stack)
     vars(model)[UNPADS] = True
 
 
-_tried: set[Callable[..., Any]] = set()
+_tried: set[Callable[..., Any]] = set()  # The `forward` methods that have passed the trial.
 
 
 def _follows_layouts(listed: Any, family: Family) -> bool:
@@ -285,7 +243,7 @@ def _follows_layouts(listed: Any, family: Family) -> bool:
 
     def trial(sample: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
         sizes = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
-        config = listed.config_class(**sizes, initializer_range=0.5)
+        config = listed.config_class(**sizes)
         small = {"intermediate_size": 8, "hidden_dim": 8, "moe_intermediate_size": 8}
         small |= {"vocab_size": 4, "embedding_size": 8, "max_position_embeddings": 16}
         small |= {"num_key_value_heads": 2, "head_dim": 4, "num_experts": 8, "sliding_window": 2}
@@ -294,14 +252,15 @@ def _follows_layouts(listed: Any, family: Family) -> bool:
                 setattr(config, name, size)
         config._attn_implementation = "sdpa"
         with torch.random.fork_rng(devices=[]):
-            tiny = listed(config).float().eval()
+            tiny = with_sample_weights(listed(config), sample).eval()
         visible = torch.tensor([[1, 1, 1, 1, 1, 0], [0, 1, 1, 1, 1, 1]])
         call = {"inputs_embeds": sample(2, 6, 8), "attention_mask": visible, "use_cache": False}
         expected = tiny(**call).last_hidden_state * visible[..., None]
         attention.patch(tiny)
         swap_class(tiny, _Model)
-        stack = _stack_of(tiny, family)
-        _mark_for_unpadding(tiny, [] if stack is None else stack[0])
+        stack = stack_of(tiny, family, listed.__module__)
+        assert isinstance(stack, Stack)
+        _mark_for_unpadding(tiny, stack)
         return expected, tiny(**call).last_hidden_state
 
     if listed.forward not in _tried and agree(trial, magnitudes=(1.0,)):

@@ -10,22 +10,24 @@ from torch import Tensor
 from torch.nn import Module
 
 from torch_ext._patch.huggingface.attention import LAYOUT
+from torch_ext._patch.huggingface.stack import Stack
 from torch_ext._patch.layout import Layout
 
 # The attributes that hold the handles. A pickled handle also keeps new hooks from taking its id.
 _PACKS, _SPREADS = "_torch_ext_packs", "_torch_ext_spreads"
 
 
-def add_hooks(layers: list[Module], last: Module | None) -> None:
-    for layer in layers:
+def add_hooks(stack: Stack) -> None:
+    for layer in stack.layers:
         if _PACKS not in vars(layer):
             handle = layer.register_forward_pre_hook(_pack, prepend=True, with_kwargs=True)
             vars(layer)[_PACKS] = handle
-    if last is not None:
+    if (last := stack.last_packed) is not None:
         vars(last)[_SPREADS] = last.register_forward_hook(_spread, with_kwargs=True)
 
 
-def has_hooks(layers: list[Module], last: Module | None) -> bool:
+def has_hooks(stack: Stack) -> bool:
+    layers, last = stack.layers, stack.last_packed
     if last is not None and not any(hook is _spread for hook in last._forward_hooks.values()):
         return False
     return all(any(hook is _pack for hook in each._forward_pre_hooks.values()) for each in layers)
