@@ -35,7 +35,7 @@ struct ResidualAdd {
 struct NormForward {
   int64_t rows, cols;
   ConstRows x;
-  ConstRows gamma, beta;  // optional; one row, of dtype() or opmath, or of any type in a mix
+  ConstRows gamma, beta;  // optional; one row of dtype() or opmath; in a mix, 16-bit too
   double eps;
   Rows y;
   void* mean = nullptr;  // [rows], opmath; makes this a layer norm
@@ -54,7 +54,7 @@ struct NormBackward {
   const void* mean = nullptr;  // [rows], opmath; makes this a layer norm
   const void* rstd;            // [rows], opmath
   ConstRows residual_grad;     // optional; the gradient that reaches x around the norm
-  Rows dx;                     // x's type; or bytes, in a plain RMSNorm only
+  Rows dx;                     // optional; x's type, or bytes, in a plain RMSNorm only
   Quantisation quantisation;   // if dx holds bytes
 
   // dgamma and dbeta are reduced in two stages, which is deterministic and needs no atomics: the
@@ -66,6 +66,7 @@ struct NormBackward {
   Rows dinput;      // optional
   Dropout dropout;  // of dinput; it may not have a stored mask
 
+  bool is_quantised() const { return dx && dx.dtype == Dtype::Byte; }
   bool is_plain_rms_norm() const {
     return mean == nullptr && !residual_grad && !dinput && dy.dtype == x.dtype;
   }

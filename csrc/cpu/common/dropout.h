@@ -26,7 +26,8 @@ class DropoutFactors {
   Buffer<W> factors_;
 };
 
-// Runs a DropoutAdd a segment at a time, on arrays of T. Its operands may differ in type.
+// Runs a DropoutAdd a segment at a time, on arrays of T. If T is float, its operands may differ in
+// type.
 template <class T>
 class DropoutAdder {
  public:

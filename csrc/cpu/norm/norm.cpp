@@ -126,7 +126,7 @@ class Backward {
       : params_(params),
         cols_(params.cols),
         gamma_(read_weights<W>(params.gamma, cols_, 1)),
-        scratch_(buffer<W>(params.dx.dtype == Dtype::Byte ? cols_ : 0)),
+        scratch_(buffer<W>(params.is_quantised() ? cols_ : 0)),
         read_x_(params.x, cols_),
         read_dy_(params.dy, cols_),
         read_residual_(params.residual_grad, cols_),
@@ -197,8 +197,7 @@ class Backward {
         at.store(dgamma, at::vec::fmadd(d, Vec<W>(0), at.load(dgamma)));
         return d;
       };
-      if (params_.dx.dtype == Dtype::Byte)
-        return write_codes(segment.row, dx_reporting_nan, mean_uv);
+      if (params_.is_quantised()) return write_codes(segment.row, dx_reporting_nan, mean_uv);
     }
     const T* residual = read_residual_(segment);
     write_(segment, [&](T* out) {

@@ -154,7 +154,8 @@ Status backward_with_mma(AttentionBackward params, Stream stream) {
       TORCH_EXT_RETURN_IF_ERROR(
           launch_with_shared<Shared>(kernel, ctas, Shared::kThreads, stream, params, key));
       key += params.key_parts.max_parts * Tiles::kKeys;
-      // The splits come first in the list, and any keys past the last offset are done.
+      // Later launches need only the sequences' parts, which attention_plan lists first. The first
+      // launch has zeroed dK and dV past the last offset.
       ctas = std::min<int64_t>(
           ctas, int64_t{problem.sequences.count} * params.splits * problem.key_heads);
     } while (ctas > 0 && key < problem.sequences.max_keys);

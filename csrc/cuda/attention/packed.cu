@@ -94,6 +94,7 @@ __global__ __launch_bounds__(kPlanThreads) void attention_plan(
   __syncthreads();
   if (threadIdx.x != 0) return;
   // The keys past the last offset may exceed max_keys. They add to no dQ, and so need no splits.
+  // They come last, so that the later launches of backward_with_mma can leave them out.
   list_item(last, INT_MAX);
   *query_tiles.size = listed_queries;
   if (key_parts.items != nullptr) *key_parts.size = listed_keys;

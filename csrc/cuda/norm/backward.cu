@@ -306,7 +306,7 @@ Status launch(const NormBackward& params, Stream stream) {
     }
     choose_row_group<T, kPacksPerThread<T>>(
         [&]<class Group> {
-          const bool is_quantised = params.dx.dtype == Dtype::Byte;
+          const bool is_quantised = params.is_quantised();
           start(is_quantised ? rms_norm_backward_quantised<T, Group> : rms_norm_backward<T, Group>,
                 Group::kPacks);
         },

@@ -1,8 +1,9 @@
 // RMSNorm and layer norm, forward: y = (x - mean) * rstd * gamma + beta, optionally after
 // x = residual + dropout(input).
 //
-// A row group holds its row in registers, so each operand is read or written once. Layer norm takes
-// the variance in a second pass, as mean((x - mean)^2), so a large mean causes no cancellation.
+// A row group holds its row in registers, so each operand is read or written once, unless the row
+// is too long for them. Layer norm takes the variance in a second pass, as mean((x - mean)^2), so a
+// large mean causes no cancellation.
 #include "cuda/common/row_group.cuh"
 #include "cuda/norm/operands.cuh"
 #include "params/norm.h"
@@ -18,7 +19,8 @@ __device__ __forceinline__ void add_residual(const NormForward& params, const Gr
   const ResidualAdd& add = params.add;
   const bool stores_total = add.total.data != params.y.data || group.is_long();
   group.for_each_chunk([&](Span chunk) {
-    // Widening waits for its load, so the operand that is more often fp32 goes first.
+    // Widening a 16-bit operand stalls until it arrives. The residual is more often fp32, so
+    // loading it first keeps both loads in flight.
     Pack<T> input[Group::kPacks];
     load_packs<kNorm>(group, add.residual, chunk, x);
     load_packs<kNorm>(group, add.input, chunk, input);

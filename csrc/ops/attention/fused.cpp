@@ -18,8 +18,24 @@ int64_t count_key_blocks(int64_t keys) {
   return ceil_div(keys, kMaxTileKeys) * (kMaxTileKeys / kBlockSize);
 }
 
-// Each split of the keys costs an fp32 partial of dQ.
-constexpr int64_t kMaxSplits = 16;
+// For a deterministic backward pass: enough splits of the keys to fill the GPU. Each costs an fp32
+// partial of dQ, of `partial_size` elements.
+int count_splits(const AttentionProblem& problem, int64_t partial_size) {
+  constexpr int64_t kMaxSplits = 16, kMaxPackedElements = int64_t{1} << 28;  // 1 GiB
+  const Sequences<int>& sequences = problem.sequences;
+  const auto to_fill_gpu = [&](int64_t items) {
+    return ceil_div(problem.multiprocessors, std::max<int64_t>(1, items) * problem.key_heads);
+  };
+  int64_t splits = to_fill_gpu(sequences.count);
+  if (sequences.is_packed()) {
+    // The work may lie in a few long sequences, however many short ones there are. But max_keys is
+    // only a bound, so that guess gets limited memory.
+    const int64_t fewest = ceil_div(sequences.key_rows, std::max(1, sequences.max_keys));
+    const int64_t affordable = kMaxPackedElements / std::max<int64_t>(1, partial_size);
+    splits = std::max(splits, std::min(to_fill_gpu(fewest), affordable));
+  }
+  return std::min({splits, kMaxSplits, ceil_div(sequences.max_keys, kMaxTileKeys)});
+}
 
 HeadTensor describe(const Tensor& tensor) {
   if (!tensor.defined()) return {};
@@ -214,23 +230,14 @@ void attend_fused_backward(Call& call, const Attention& attention, const Tensor&
     params.grad_mask = describe(grad.zero_().expand(
         {sequences.count, problem.heads, sequences.query_rows, sequences.key_rows}));
   }
-  if (at::globalContext().deterministicAlgorithms()) {
-    // A packed batch's work may lie in a few long sequences, however many short ones it has.
-    const int64_t longest = std::max(1, sequences.max_keys);
-    const int64_t items =
-        sequences.is_packed()
-            ? std::min<int64_t>(sequences.count, ceil_div(sequences.key_rows, longest))
-            : sequences.count;
-    const int64_t to_fill_gpu =
-        ceil_div(problem.multiprocessors, std::max<int64_t>(1, items) * problem.key_heads);
-    params.splits = std::min({to_fill_gpu, kMaxSplits, ceil_div(sequences.max_keys, kMaxTileKeys)});
-  }
+  const int64_t tiles = problem.query_tiles.max_work_tiles(problem.heads);
+  const int64_t partial_size = tiles * kBackwardTileQueries * problem.tile_head_dim();
+  if (at::globalContext().deterministicAlgorithms())
+    params.splits = count_splits(problem, partial_size);
   params.key_parts.cut_keys(sequences, kMinTileRows, params.splits);
   pass.allocate(params.key_parts);
-  const int64_t tiles = problem.query_tiles.max_work_tiles(problem.heads);
   params.terms = pass.scratch<QueryTerms>(tiles);
-  params.grad_query_accum = pass.scratch<float>(params.partials() * tiles * kBackwardTileQueries *
-                                                problem.tile_head_dim());
+  params.grad_query_accum = pass.scratch<float>(params.partials() * partial_size);
   call.log(c10::str(name_of(problem.unit), ", backward"));
   launch_on_gpu(call, params);
 }

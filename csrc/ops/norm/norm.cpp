@@ -34,6 +34,11 @@ int64_t count_splits(const Call& call, const Extent& extent, int64_t element_siz
 
 }  // namespace
 
+void check_eps(const Call& call, double eps) {
+  // As in PyTorch, eps may be negative.
+  call.check(!std::isnan(eps), "eps must be a number, but is ", eps);
+}
+
 at::SymDimVector per_row_sizes(const Tensor& x, int64_t dims) {
   at::SymDimVector sizes(x.sym_sizes());
   std::fill(sizes.end() - dims, sizes.end(), 1);

@@ -15,6 +15,8 @@ struct Norm {
   Tensor mean, rstd;
 };
 
+void check_eps(const Call& call, double eps);
+
 // The shape of a per-row statistic: that of x, with its last `dims` sizes set to 1.
 at::SymDimVector per_row_sizes(const Tensor& x, int64_t dims);
 

@@ -1,5 +1,4 @@
 // The ops of the residual norms: total = residual + dropout(input), and its layer norm or RMSNorm.
-#include <cmath>
 #include <vector>
 
 #include "ops/common/registry.h"
@@ -53,8 +52,7 @@ std::vector<Tensor> residual_norm_forward(const Tensor& input, const Tensor& res
   const Tensor beta = check_weights(call, "bias", bias, input);
   call.check(is_layer_norm || !bias, "bias must be None, but is a tensor");
   const DropoutSource dropout = check_dropout(call, "p", p, or_undefined(seeds));
-  // As in PyTorch, eps may be negative.
-  call.check(!std::isnan(eps), "eps must be a number, but is ", eps);
+  check_eps(call, eps);
   call.check(totals >= 0 && totals <= 2, "totals must be 0, 1 or 2, but is ", totals);
 
   const ScalarType total_type = c10::promoteTypes(call.type, residual.scalar_type());

@@ -38,8 +38,7 @@ std::tuple<Tensor, Tensor> rms_norm_forward(const Tensor& x, const OptionalTenso
     }
   }
   const int64_t dims = shape ? std::ssize(*shape) : check_gamma(call, gamma, x);
-  // As in PyTorch, eps may be negative.
-  call.check(!std::isnan(eps), "eps must be a number, but is ", eps);
+  check_eps(call, eps);
 
   const Tensor y = call.empty(x.sym_sizes()),
                rstd = call.empty(per_row_sizes(x, dims), call.opmath);
