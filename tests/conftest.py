@@ -46,6 +46,9 @@ def pytest_configure(config):
     )
     # Otherwise a call that is routed to PyTorch would be compared with PyTorch.
     os.environ["TORCH_EXT_KERNELS"] = "own"
+    # Inductor's cache ignores ATEN_CPU_CAPABILITY, and code for another vector width crashes.
+    cache = devices.ROOT / "build" / f"inductor-{torch.backends.cpu.get_cpu_capability()}"
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
     torch.set_num_threads(config.getoption("threads"))
 
     choice = config.stash[CHOICE] = devices.choose(config.getoption("devices"))

@@ -15,6 +15,7 @@ from benchmarks.ops import (
 )
 
 BENCHMARKS = {
+    "bert_body": models.BERT_BODY,
     "attention": attention.BENCHMARK,
     "varlen_attn": varlen.BENCHMARK,
     "attention_block": attention_block.BENCHMARK,
@@ -30,7 +31,6 @@ BENCHMARKS = {
     "step_encoder": steps.ENCODER,
     "step_experts": steps.EXPERTS,
     "step_tagger": steps.TAGGER,
-    "bert_body": models.BERT_BODY,
     "step_bert": models.BERT,
     "step_minilm": models.MINILM,
     "step_modernbert": models.MODERNBERT,

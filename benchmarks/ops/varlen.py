@@ -81,7 +81,8 @@ def build(shape: Shape, data: Data) -> Workload:
         "eager": padded(shape, qkv, lengths),
         "loop": functools.partial(one_by_one, shape, qkv, on_host),
     }
-    if sum(on_host) <= MOST_MASKED_TOKENS:
+    # With dropout, the CPU would hold all those scores, and take seconds.
+    if sum(on_host) <= MOST_MASKED_TOKENS and (data.on_gpu or shape.p == 0):
         peers["dense mask"] = through_a_dense_mask(shape, qkv, lengths)
     if data.on_gpu and shape.p == 0:
         peers["varlen_attn"] = functools.partial(pytorchs, *arguments, window_size=window)

@@ -238,6 +238,13 @@ def test_what_the_functions_call_passes_all_of_opcheck(op):
         assert set(torch.library.opcheck(call, *leaves).values()) == {"SUCCESS"}
 
 
+def test_the_check_of_offsets_for_pytorchs_kernel_passes_opcheck():
+    tokens, offsets = torch.randn(5, 2, 8), torch.tensor([0, 2, 5])
+    arguments = (tokens, tokens, tokens, offsets, offsets, 3, 3, 0.0)
+    results = torch.library.opcheck(torch.ops.torch_ext.varlen_offsets.default, arguments)
+    assert set(results.values()) == {"SUCCESS"}
+
+
 def test_the_cases_that_opcheck_sees_reach_every_op():
     with DifferentiableCalls() as above, OpCalls("torch_ext") as below:
         for op in TRACEABLE.values():
@@ -250,5 +257,6 @@ def test_the_cases_that_opcheck_sees_reach_every_op():
     reached = {call[0].name() for call in above.calls + below.calls}
     reached.add("torch_ext::add_to_main_grad_")  # Only a compiled backward pass calls it.
     reached.add("torch_ext::attention_block_forward")  # Only stored programs call it.
+    reached.add("torch_ext::varlen_offsets")  # The test above has it.
     names = {name.removesuffix(".reads_host") for name in names}  # the same kernels, with a tag
     assert {name for name in names if name.startswith("torch_ext::")} == reached

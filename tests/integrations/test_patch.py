@@ -239,6 +239,7 @@ def test_unpatch_restores_what_patch_changed_and_nothing_else():
     assert same_bits(held(x), plain[0].norm(x))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_asks_for_unpatch():
     model = torch.nn.Sequential(torch.nn.RMSNorm(4))
