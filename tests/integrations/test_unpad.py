@@ -25,6 +25,7 @@ SLIDING = [("modernbert", {}), ("mistral", {"sliding_window": 3})]
 SLIDING += [(family, WINDOW) for family in ("qwen2", "qwen3", "qwen3_moe")]
 each_family = pytest.mark.parametrize("family", ENCODERS + DECODERS)
 each_kind = pytest.mark.parametrize("family", ["bert", "gpt2", "qwen3_moe"])
+each_decoder = pytest.mark.parametrize("family", DECODERS)
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-5}
 
 
@@ -257,9 +258,16 @@ def test_calls_that_cannot_be_unpadded_run_padded():
     cache = transformers.DynamicCache(config=patched.config)
     assert attention_calls(patched, **inputs | {"cache": cache, "use_cache": True}) == [None] * 2
     assert cache.get_seq_length() == LENGTH
-    prompt = {name: inputs[name] for name in ("input_ids", "attention_mask")}
-    texts = [model.eval().generate(**prompt, max_new_tokens=3) for model in (plain, patched)]
-    assert torch.equal(*texts)
+
+
+@each_decoder
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_generate_runs_padded(family, use_cache):
+    prompt = {name: batch("right")[name] for name in ("input_ids", "attention_mask")}
+    options = {"max_new_tokens": 2, "output_logits": True, "return_dict_in_generate": True}
+    models = unpadded_copy(build(family).eval())
+    logits = [model.generate(**prompt, **options, use_cache=use_cache).logits for model in models]
+    torch.testing.assert_close(*logits, **TOLERANCE)
 
 
 def test_a_cache_is_made_only_in_eval_mode():

@@ -126,7 +126,11 @@ def _layout_of(model: Any, call: dict[str, Any]) -> Layout | None:
         if not isinstance(mask, Tensor) or mask.shape != shape:
             return None
         visible = mask.to(tokens.device, torch.bool, copy=True)  # Backward reads it too.
-        if not makes_cache and _can_unpad(model, stack):
+        # `generate` reads the last position, even if that is padding. Without a cache, these are
+        # its marks.
+        generates = is_causal and not torch.is_grad_enabled() and not model.training
+        generates = generates and call.get("position_ids") is not None
+        if not (makes_cache or generates) and _can_unpad(model, stack):
             # A window counts padded positions, so it would reach further across a dropped hole.
             is_possible = ~layouts.has_holes(visible) if slides else None
             layout = layouts.unpadded(visible, is_causal, is_possible)
