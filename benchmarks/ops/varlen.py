@@ -107,7 +107,8 @@ BENCHMARK = Benchmark(
     ],
     cuda_float32=[Shape(32, 16, 512, 0.5)],
     cpu=[
-        Shape(16, 12, 255, 0.5, p=0.0),  # 16 documents in 2,048 tokens
+        Shape(16, 12, 255, 0.5, p=0.0),  # 16 documents of 1 to 255 tokens, 2,048 in all
+        Shape(16, 12, 128, 1.0, p=0.0),  # the same tokens in equal documents
         Shape(16, 12, 255, 0.5, causal=True, p=0.0),
         Shape(16, 12, 128, 1.0),  # BERT-base with no padding to save
         Shape(256, 12, 32, 0.5, head_size=32),  # MiniLM
