@@ -293,7 +293,8 @@ def test_hopper_can_be_made_to_use_mma_sync(simulator, monkeypatch):
 def test_a_step_reads_its_operands_in_place(simulator, tensor_core_device, layout):
     case = functional_call(torch.float16)
     run = recorded(simulator, case, {"weight": layout, "x": layouts.sliced})
-    assert (len(products(run)), run.aten_calls, run.host_syncs) == (3, [], 0)
+    # The one copy is the snapshot of the group ends that backward reads.
+    assert (len(products(run)), run.aten_calls, run.host_syncs) == (3, ["aten::copy_"], 0)
 
 
 @pytest.mark.parametrize("layout", layouts.STRIDED)

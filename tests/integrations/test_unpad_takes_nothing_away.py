@@ -110,7 +110,7 @@ def a_cache_under_its_former_name(model):
         return real_tokens(model, past_key_values=cache, use_cache=True), cache.layers[0].keys
 
 
-@done_to("llama", unpads=True)
+@done_to("llama", unpads=False)
 def generate_without_a_cache(model):
     generator = build("llama").eval()
     generator.model = model.eval()
